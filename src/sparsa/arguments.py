@@ -1,0 +1,102 @@
+"""Turning what callers pass into checked shapes, dimensions and tensors."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Blocksize = tuple[int, int] | None
+_KERNEL_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def as_integers(numbers: Any, name: str) -> tuple[int, ...]:
+    """An integer or a sequence of them, as a tuple."""
+    try:
+        items = numbers if isinstance(numbers, (tuple, list)) else list(numbers) if hasattr(numbers, "__iter__") else [numbers]
+        return tuple([item if isinstance(item, (int, torch.SymInt)) else operator.index(item) for item in items])  # type: ignore[misc]
+    except TypeError:
+        raise TypeError(f"{name} must be integers, not {numbers!r}") from None
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    """A checked shape."""
+    sizes = as_integers(shape, "shape")
+    for size in sizes:
+        if size < 0 or size >= 2**63:
+            raise ValueError(f"each size must be at least 0 and less than 2**63, but the shape is {sizes}")
+    return sizes
+
+
+def as_blocksize(blocksize: Any) -> Blocksize:
+    """A checked block size; one number means a square."""
+    if blocksize is None:
+        return None
+    sizes = as_integers(blocksize, "blocksize")
+    if len(sizes) not in (1, 2) or min(sizes) < 1:
+        raise ValueError(f"blocksize must be two positive integers, not {blocksize!r}")
+    return sizes[0], sizes[-1]
+
+
+def as_indices(indices: Any, name: str) -> Tensor:
+    """Integers of any type, from a tensor, an array, or lists of numbers or of tensors."""
+    if not isinstance(indices, Tensor):
+        is_tensors = isinstance(indices, (list, tuple)) and len(indices) > 0 and isinstance(indices[0], Tensor)
+        if is_tensors and any(row.shape != indices[0].shape for row in indices):
+            raise ValueError(f"the rows of {name} differ in shape: {[tuple(row.shape) for row in indices]}")
+        indices = torch.stack(list(indices)) if is_tensors else as_tensor(indices, name)
+    if indices.dtype in _KERNEL_INDEX_DTYPES:
+        return indices
+    if indices.numel() and (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool):
+        raise TypeError(f"{name} must be integers, not {indices.dtype}")
+    return indices.long()
+
+
+def as_tensor(data: Any, name: str) -> Tensor:
+    """A tensor from one, an array or lists."""
+    if isinstance(data, Tensor):
+        return data
+    try:
+        if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
+            data = np.stack(data)
+        if isinstance(data, np.ndarray):  # torch takes neither negative strides nor read-only memory
+            data = np.require(data, data.dtype.newbyteorder("="), "CW")
+        return torch.as_tensor(data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
+
+
+def as_dim(dim: Any, ndim: int) -> int:
+    """A dimension counted from the front."""
+    if not isinstance(dim, int):
+        (dim,) = as_integers([dim], "dimensions")
+    if not -ndim <= dim < ndim:
+        raise IndexError(f"dimension {dim} is out of range: expected one in [{-ndim}, {ndim - 1}]")
+    return dim % ndim
+
+
+def as_dims(dims: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct dimensions counted from the front."""
+    result = tuple([as_dim(dim, ndim) for dim in as_integers(dims, "dimensions")])
+    if len(set(result)) != len(result):
+        raise ValueError(f"a dimension is repeated in {dims}")
+    return result
+
+
+def unpacked(arguments: tuple) -> Any:
+    """The sequence in `f(a, b)` or in `f((a, b))`."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)) else arguments
+
+
+def broadcast(*shapes: Any) -> tuple[int, ...]:
+    """The shape that all of `shapes` broadcast to."""
+    result = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for dim in range(-len(shape), 0):
+            if result[dim] == 1:
+                result[dim] = shape[dim]
+            elif shape[dim] != 1 and shape[dim] != result[dim]:
+                listed = " and ".join(str(tuple(shape)) for shape in shapes)
+                raise ValueError(f"shapes {listed} do not broadcast: {result[dim]} != {shape[dim]} in dimension {dim}")
+    return tuple(result)

@@ -1,0 +1,12 @@
+"""Numba kernels."""
+
+from sparsa.kernels.cpu.attention import attention, attention_backward
+from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
+from sparsa.kernels.cpu.moves import contiguous, expand_ranges, move
+from sparsa.kernels.cpu.nonzero import nonzero
+from sparsa.kernels.cpu.sampled import sampled
+from sparsa.kernels.cpu.segments import extreme, scatter_add, softmax
+from sparsa.kernels.cpu.sorting import copy_checked, group, linear, merge, ordering, sort
+from sparsa.kernels.cpu.spgemm import product_pattern, spgemm
+from sparsa.kernels.cpu.spmm import spmm
+from sparsa.kernels.cpu.tiles import interleaves

@@ -1,0 +1,103 @@
+"""Products on dense blocks, a register tile at a time. Channels come first in every operand."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.cpu.moves import contiguous
+from sparsa.kernels.cpu.pointers import through
+from sparsa.kernels.cpu.runtime import Kernel, helper, share, share_rows, task_count
+from sparsa.kernels.cpu.simd import Tile, add_outer, load, register_count, size, store_stack
+from sparsa.kernels.cpu.spmm import CHUNK
+from sparsa.kernels.cpu.tiles import REGISTER_BYTES, locate, tiling
+from sparsa.kernels.memory import accumulator
+from sparsa.kernels.rows import Rows
+
+_SUM_REGISTERS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers; operands take the rest
+
+
+@helper
+def _add_product(total: Any, left: Any, depth: int, right: Any, width: int, steps: int, zero: Any, count: int) -> Any:
+    for step in range(steps):
+        total = add_outer(total, left + step, depth, load(right, step * width, zero, count))
+    return total
+
+
+def _block_spmm(
+    task: int, tasks: int, row_count: int, col_count: int, indptr: Any, cols: Any, order: Any, values: Any, x: Any,
+    out: Any, height: int, depth: int, width: int, zeros: Any, zero: Any, tiles: int, last: int,
+) -> None:  # fmt: skip
+    channel, band = task // tasks // tiles, register_count(zeros) // register_count(zero)
+    _, offset, count = locate(task // tasks % tiles, tiles, last, width, size(zero))
+    values = values + channel * indptr[row_count] * height * depth
+    x, out = x + (channel * col_count * depth * width + offset), out + (channel * row_count * height * width + offset)
+    first, stop = share_rows(task % tasks, tasks, indptr, row_count)
+    run = CHUNK // depth + 1
+    for row in range(first, stop):
+        for step in range(0, height, band):
+            top, total = min(step, height - band), zeros
+            for chunk in range(indptr[row], indptr[row + 1], run):
+                part = zeros
+                for slot in range(chunk, min(chunk + run, indptr[row + 1])):
+                    block = values + (through(order, slot) * height + top) * depth
+                    part = _add_product(part, block, depth, x + cols[slot] * depth * width, width, depth, zero, count)
+                total = total + part
+            store_stack(out + (row * height + top) * width, width, total, zero, count)
+
+
+def _block_sampled(
+    task: int, tasks: int, row_count: int, col_count: int, nnz: int, owners: Any, cols: Any, order: Any, a: Any,
+    b: Any, out: Any, height: int, depth: int, width: int, zeros: Any, zero: Any, tiles: int, last: int,
+) -> None:  # fmt: skip
+    channel, band = task // tasks, register_count(zeros) // register_count(zero)
+    first, stop = share(task % tasks, tasks, nnz)
+    for slot in range(first, stop):
+        left = a + (channel * row_count + owners[slot]) * height * width
+        right = b + (channel * col_count + cols[slot]) * width * depth
+        block = out + (channel * nnz + through(order, slot)) * height * depth
+        for tile in range(tiles):
+            _, offset, count = locate(tile, tiles, last, depth, size(zero))
+            for step in range(0, height, band):
+                top, total = min(step, height - band), zeros
+                for chunk in range(0, width, CHUNK):
+                    operands = left + (top * width + chunk), width, right + (chunk * depth + offset), depth
+                    total = total + _add_product(zeros, *operands, min(CHUNK, width - chunk), zero, count)
+                store_stack(block + (top * depth + offset), depth, total, zero, count)
+
+
+_spmm_kernel, _sampled_kernel = Kernel(_block_spmm), Kernel(_block_sampled)
+
+
+def _register_tile(dtype: torch.dtype, height: int, width: int) -> tuple[Tile, Tile, int, int]:
+    tile, _, _, tiles, last = tiling(dtype, width, most=_SUM_REGISTERS // 4)
+    band = 1 << min(height, 8, _SUM_REGISTERS // tile.registers).bit_length() - 1
+    return tile._replace(registers=band * tile.registers, ragged=False), tile, tiles, last
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Each number is read many times, so it pays to convert it once."""
+    return tensor.to(accumulator(tensor.dtype))
+
+
+def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
+    """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
+    channels, _, height, depth = values.shape
+    width = x.shape[-1]
+    zeros, zero, tiles, last = _register_tile(x.dtype, height, width)
+    tasks = min(rows.count, task_count((rows.nnz * depth + rows.count) * height * min(width, 64) // 16))
+    _spmm_kernel(
+        tasks * tiles * channels, tasks, rows.count, rows.col_count, rows.indptr, rows.cols, rows.order,
+        _widened(values), _widened(x), out, height, depth, width, zeros, zero, tiles, last,
+    )  # fmt: skip
+
+
+def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
+    """`out[h, e] = a[h, row(e)] @ b[h, col(e)].T`."""
+    channels, _, height, depth = out.shape
+    width = a.shape[-1]
+    tasks = min(rows.nnz, task_count(rows.nnz * height * depth * width // 16))
+    _sampled_kernel(
+        tasks * channels, tasks, rows.count, rows.col_count, rows.nnz, rows.row_of_slot(), rows.cols, rows.order,
+        _widened(a), _widened(contiguous(b.mT)), out, height, depth, width, *_register_tile(a.dtype, height, depth),
+    )  # fmt: skip

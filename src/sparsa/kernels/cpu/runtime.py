@@ -1,0 +1,212 @@
+"""Compiles kernels on first use, caches them on disk, and runs their tasks on torch's own threads.
+
+A kernel is a serial function of a task number and its arguments. Tasks write to separate places, so the result does
+not depend on which thread takes which. Numba's threading layer is never started: it compiles several times slower,
+overwrites torch's thread count, and does not survive a fork.
+"""
+
+import array
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import torch
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from sparsa.errors import warn_slow
+from sparsa.kernels.cpu.pointers import I64, Pointer
+from sparsa.kernels.cpu.simd import Tile, Vector
+from sparsa.torch_internals import openmp_parallel
+
+TASK_WORK = 1 << 15  # elements in a task: about what it costs to wake a thread
+WORKER = "worker"  # as an argument, this becomes the number of the thread, to index scratch memory by
+_HEADER = 4  # words before the arguments: threads arrived, threads, tasks, and where the counters start
+_LINE = array.array("q", [0] * 8)  # each thread's counter gets a cache line
+
+_parallel = openmp_parallel()
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True  # the child of a process that has used OpenMP hangs in it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Static(NamedTuple):
+    """An integer argument that is compiled into the kernel."""
+
+    value: int
+
+
+def helper(function: Callable) -> Any:
+    """Make a function callable from kernels."""
+    return register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
+
+
+def thread_count(tasks: int) -> int:
+    """The number of threads that will share `tasks`."""
+    if tasks < 2 or _forked:
+        return 1
+    if _parallel is None:
+        warn_slow("this build of torch has no GNU-compatible OpenMP runtime, so sparsa's kernels run on one thread")
+        return 1
+    return min(tasks, torch.get_num_threads())
+
+
+def task_count(work: int) -> int:
+    """How many tasks to make of `work` elements."""
+    return work // TASK_WORK + 1
+
+
+@helper
+def share(task: int, tasks: int, count: int) -> tuple[int, int]:
+    """The part of `range(count)` that falls to a task."""
+    each = (count + tasks - 1) // tasks
+    return min(task * each, count), min((task + 1) * each, count)
+
+
+@helper
+def _row_at(indptr: Any, count: int, work: int) -> int:
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        if indptr[middle] + 2 * middle < work:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
+def share_rows(task: int, tasks: int, indptr: Any, count: int) -> tuple[int, int]:
+    """The rows that fall to a task, by work: a row costs its entries and two more."""
+    start, stop = share(task, tasks, indptr[count] + 2 * count)
+    return _row_at(indptr, count, start), _row_at(indptr, count, stop)
+
+
+@intrinsic
+def _fetch_and_increment(typing: Any, words: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), I64(1), "monotonic")
+
+    return types.int64(words, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def _unpack(typing: Any, words: Any, worker: Any, name: Any) -> Any:
+    """The arguments of a launch, typed by the signature that `name` stands for."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+    kinds = _signatures[name.literal_value]
+    result = types.Tuple([_numba_type(kind) for kind in kinds])
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values, position = [], _HEADER
+        for kind, numba_type in zip(kinds, result):
+            if kind in (int, float) or isinstance(kind, torch.dtype):
+                word = builder.gep(args[0], [I64(position)])
+                values.append(builder.load(builder.bitcast(word, context.get_value_type(numba_type).as_pointer())))
+                position += 1
+            elif isinstance(kind, Static):
+                values.append(I64(int(kind.value)))
+            else:
+                values.append(args[1] if kind == WORKER else context.get_constant_null(numba_type))
+        return context.make_tuple(builder, result, values)
+
+    return result(words, types.int64, name), generate
+
+
+def _numba_type(kind: Any) -> types.Type:
+    if isinstance(kind, torch.dtype):
+        return Pointer(str(kind).removeprefix("torch."))
+    if isinstance(kind, Tile):
+        return Vector(kind)
+    return {None: types.none, float: types.float64}.get(kind, types.int64)
+
+
+_signatures: dict[str, tuple] = {}
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    """Numba's cache looks only at the file of the outermost function, so names carry the state of all of them."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
+
+
+def _compile(body: Callable, kinds: tuple) -> Any:
+    name = f"{body.__name__}_{hashlib.sha256(_source_digest() + repr((body.__module__, kinds)).encode()).hexdigest()[:16]}"
+    _signatures[name] = kinds
+
+    def run(words: Any) -> None:
+        worker = _fetch_and_increment(words, 0)
+        threads, tasks, counters = words[1], words[2], words[3]
+        arguments = _unpack(words, worker, name)
+        # A thread starts on its own share, which its cache may still hold, and then helps the others.
+        for turn in range(threads):
+            owner = (worker + turn) % threads
+            first, last = share(owner, threads, tasks)
+            while True:
+                task = first + _fetch_and_increment(words, counters + 8 * owner)
+                if task >= last:
+                    break
+                body(task, *arguments)
+
+    run.__qualname__ = run.__name__ = name  # a cache file each, so that processes never race for one
+    build = functools.partial(numba.cfunc, types.void(types.CPointer(types.int64)), error_model="numpy", _nrt=False)
+    try:
+        return build(cache=True)(run)
+    except RuntimeError as error:
+        if "cannot cache" not in str(error):
+            raise
+        return build()(run)  # no folder is writable
+
+
+class Kernel:
+    """A function `body(task, *arguments)`, to be launched as `Kernel(body)(tasks, *arguments)`.
+
+    Contiguous tensors arrive as pointers, and numbers as they are. `None`, `Tile` and `Static` are compiled in.
+    """
+
+    def __init__(self, body: Callable) -> None:
+        self.body = helper(body)
+        self.compiled: dict[tuple, tuple[Any, int, Callable[[int], None]]] = {}
+
+    def __call__(self, tasks: int, *arguments: Any) -> None:
+        threads = thread_count(tasks)
+        kinds: list[Any] = []
+        words = [0, threads, tasks, 0]
+        for argument in arguments:
+            if type(argument) is int:
+                kinds.append(int)
+                words.append(argument)
+            elif argument is None or isinstance(argument, (tuple, str)):
+                kinds.append(argument)
+            elif type(argument) is float:
+                kinds.append(float)
+                words += struct.unpack("q", struct.pack("d", argument))
+            else:
+                kinds.append(argument.dtype)
+                words.append(argument.data_ptr())
+        words[3] = len(words)
+        _, address, run_here = self.compiled.get(tuple(kinds)) or self._add(tuple(kinds))
+        block = array.array("q", words) + _LINE * threads
+        if threads == 1:
+            run_here(block.buffer_info()[0])
+        else:
+            _parallel(address, block.buffer_info()[0], threads, 0)  # type: ignore[misc]
+
+    def _add(self, kinds: tuple) -> tuple[Any, int, Callable[[int], None]]:
+        code = _compile(self.body, kinds)
+        entry = code, code.address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)
+        return self.compiled.setdefault(kinds, entry)

@@ -1,0 +1,229 @@
+"""Sparse × sparse: the pattern of a product, and its values on a given pattern."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
+from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, helper, share_rows, task_count, thread_count
+from sparsa.kernels.cpu.simd import fma, load, size, store
+from sparsa.kernels.cpu.spmm import CHUNK
+from sparsa.kernels.cpu.tiles import locate, tiling
+from sparsa.kernels.memory import empty, index_dtype, zeros
+from sparsa.kernels.rows import Matrix, Rows
+
+
+def _row_work(task: int, tasks: int, count: int, a_ptr: Any, a_cols: Any, b_ptr: Any, work: Any) -> None:
+    first, last = share_rows(task, tasks, a_ptr, count)
+    for row in range(first, last):
+        total = 0
+        for slot in range(a_ptr[row], a_ptr[row + 1]):
+            total += b_ptr[a_cols[slot] + 1] - b_ptr[a_cols[slot]]
+        work[row + 1] = total
+
+
+def _pack_rows(task: int, tasks: int, count: int, indptr: Any, cols: Any, ends: Any, words: Any, masks: Any) -> None:
+    first, last = share_rows(task, tasks, indptr, count)
+    for row in range(first, last):
+        end, word, mask = indptr[row], -1, 0
+        for slot in range(indptr[row], indptr[row + 1]):
+            is_new = cols[slot] >> 6 != word
+            end, word, mask = end + is_new, cols[slot] >> 6, mask & (is_new - 1) | 1 << (cols[slot] & 63)
+            words[end - 1], masks[end - 1] = word, mask
+        ends[row] = end
+
+
+def _symbolic(
+    task: int, tasks: int, worker: int, count: int, work: Any, a_ptr: Any, a_cols: Any, b_ptr: Any, b_ends: Any,
+    b_words: Any, b_masks: Any, bitmaps: Any, span: int, indptr: Any, rows: Any, cols: Any,
+) -> None:  # fmt: skip
+    # A bit for each column, a bit for each word of those, and so once more: columns come out sorted at no cost.
+    low = bitmaps + worker * 2 * span
+    middle = low + span
+    high = middle + (span >> 6) + 1
+    first, last = share_rows(task, tasks, work, count)
+    for row in range(first, last):
+        least, greatest = span, -1
+        for slot in range(a_ptr[row], a_ptr[row + 1]):
+            start, end = b_ptr[a_cols[slot]], b_ends[a_cols[slot]]
+            if start < end:
+                least, greatest = min(least, b_words[start]), max(greatest, b_words[end - 1])
+            for item in range(start, end):
+                word = b_words[item]
+                low[word] |= b_masks[item]
+                middle[word >> 6] |= 1 << (word & 63)
+                if span > 4096:
+                    high[word >> 12] |= 1 << (word >> 6 & 63)
+        slot = 0 if cols is None else indptr[row]
+        for top in range(least >> 12, (greatest >> 12) + 1):
+            groups = high[top] if span > 4096 else ~(-2 << (greatest >> 6)) & -1 << (least >> 6)
+            high[top] = 0
+            while groups:
+                group = top << 6 | trailing_zeros(groups)
+                groups &= groups - 1
+                slot = _drain(low, middle, group, slot, cols)
+        if rows is None:
+            indptr[row + 1] = slot
+        else:
+            for item in range(indptr[row], slot):
+                rows[item] = row
+
+
+@helper
+def _drain(low: Any, middle: Any, group: int, slot: int, cols: Any) -> int:
+    """Clear the bits of 4,096 columns, and count or list them."""
+    words, middle[group] = middle[group], 0
+    while words:
+        word = group << 6 | trailing_zeros(words)
+        words &= words - 1
+        bits, low[word] = low[word], 0
+        if cols is None:
+            slot += count_bits(bits)
+        else:
+            while bits:
+                cols[slot] = word << 6 | trailing_zeros(bits)
+                bits &= bits - 1
+                slot += 1
+    return slot
+
+
+_work_kernel, _pack_kernel, _symbolic_kernel = Kernel(_row_work), Kernel(_pack_rows), Kernel(_symbolic)
+
+
+def product_work(a: Rows, b: Rows) -> Tensor:
+    """The number of multiplications in `a @ b` before each row, and in all."""
+    work, tasks = zeros((a.count + 1,), a.indptr, torch.int64), task_count(4 * a.nnz)
+    _work_kernel(tasks, tasks, a.count, a.indptr, a.cols, b.indptr, work)
+    return work.cumsum_(0)
+
+
+def _packed_rows(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's columns as bit masks, 64 to a word."""
+    ends, words = empty((rows.count,), rows.indptr), empty((rows.nnz,), rows.indptr, index_dtype(rows.col_count))
+    masks, tasks = empty((rows.nnz,), ends, torch.int64), task_count(4 * rows.nnz)
+    _pack_kernel(tasks, tasks, rows.count, rows.indptr, rows.cols, ends, words, masks)
+    return ends, words, masks
+
+
+def product_pattern(a: Rows, b: Rows, allocate: Any) -> tuple[Tensor, Tensor]:
+    """The sorted coordinates of `a @ b`, in `allocate(nnz)`, and its row pointers."""
+    work, span = product_work(a, b), (b.col_count >> 6) + 8
+    tasks = min(task_count(int(work[-1]) + 8 * a.count), 1024)
+    bitmaps, indptr = zeros((thread_count(tasks), 2 * span), work), zeros((a.count + 1,), work)
+    operands = WORKER, a.count, work, a.indptr, a.cols, b.indptr, *_packed_rows(b), bitmaps, span
+    _symbolic_kernel(tasks, tasks, *operands, indptr, None, None)
+    coords = allocate(int(indptr.cumsum_(0)[-1]))
+    _symbolic_kernel(tasks, tasks, *operands, indptr, coords[0], coords[1])
+    return coords, indptr.to(index_dtype(coords.shape[1]))
+
+
+def _accumulate(
+    task: int, tasks: int, worker: int, row_count: int, work: Any, a_ptr: Any, a_cols: Any, a_order: Any, a: Any,
+    b_ptr: Any, b_cols: Any, b_order: Any, b: Any, c_ptr: Any, c_cols: Any, c_order: Any, out: Any,
+    scratch: Any, span: int, is_masked: int, zero: Any, width: int, tiles: int, last: int,
+) -> None:  # fmt: skip
+    _, offset, count = locate(task // tasks, tiles, last, width, size(zero))
+    sums, a, b, out = scratch + worker * span, a + offset, b + offset, out + offset
+    first, stop = share_rows(task % tasks, tasks, work, row_count)
+    for row in range(first, stop):
+        start, end, c_start, c_end = a_ptr[row], a_ptr[row + 1], c_ptr[row], c_ptr[row + 1]
+        if c_start == c_end:
+            continue
+        for slot in range(c_start, c_end if is_masked else c_start):
+            store(sums, c_cols[slot] * size(zero), zero, count)
+        for chunk in range(start, max(end, start + 1), CHUNK):
+            for slot in range(chunk, min(chunk + CHUNK, end)):
+                weight, middle = load(a, through(a_order, slot) * width, zero, count), a_cols[slot]
+                for item in range(b_ptr[middle], b_ptr[middle + 1]):
+                    at, term = b_cols[item] * size(zero), load(b, through(b_order, item) * width, zero, count)
+                    store(sums, at, fma(weight, term, load(sums, at, zero, count)), count)
+            for slot in range(c_start, c_end):
+                at, target = c_cols[slot] * size(zero), through(c_order, slot) * width
+                total = load(sums, at, zero, count)
+                store(out, target, total if chunk == start else total + load(out, target, zero, count), count)
+                store(sums, at, zero, count)
+
+
+def _intersect(
+    task: int, tasks: int, worker: int, row_count: int, a_ptr: Any, a_cols: Any, a_order: Any, a: Any,
+    b_ptr: Any, b_cols: Any, b_order: Any, b: Any, c_ptr: Any, c_cols: Any, c_order: Any, out: Any,
+    tables: Any, span: int, takes_ties: int, zero: Any, width: int, tiles: int, last: int,
+) -> None:  # fmt: skip
+    _, offset, count = locate(task // tasks, tiles, last, width, size(zero))
+    slots, hits, a, b = tables + worker * span, stack_zeros(CHUNK), a + offset, b + offset
+    first, stop = share_rows(task % tasks, tasks, c_ptr, row_count)
+    for row in range(first, stop):
+        start, end = a_ptr[row], a_ptr[row + 1]
+        for slot in range(start, end):
+            slots[a_cols[slot]] = slot + 1
+        for target in range(c_ptr[row], c_ptr[row + 1]):
+            b_start, b_end, total = b_ptr[c_cols[target]], b_ptr[c_cols[target] + 1], zero
+            if b_end - b_start >= end - start + takes_ties:
+                continue
+            for chunk in range(b_start, b_end, CHUNK):
+                found, part = 0, zero
+                for item in range(chunk, min(chunk + CHUNK, b_end)):
+                    hits[found] = item
+                    found += slots[b_cols[item]] != 0
+                for hit in range(found):
+                    weight = load(a, through(a_order, slots[b_cols[hits[hit]]] - 1) * width, zero, count)
+                    part = fma(weight, load(b, through(b_order, hits[hit]) * width, zero, count), part)
+                total = total + part
+            store(out, through(c_order, target) * width + offset, total, count)
+        for slot in range(start, end):
+            slots[a_cols[slot]] = 0
+
+
+_accumulate_kernel, _intersect_kernel = Kernel(_accumulate), Kernel(_intersect)
+
+
+def _arrays(rows: Rows) -> tuple:
+    return rows.indptr, rows.cols, rows.order
+
+
+def _accumulate_rows(a: Rows, b: Rows, c: Rows, operands: tuple, work: Tensor, is_masked: bool) -> None:
+    """Add up whole rows of `b` in a dense scratch row, and read it at the columns of `c`."""
+    a_values, b_values, out = operands
+    width = out.numel() // c.nnz
+    tile, _, _, tiles, last = tiling(out.dtype, width, most=1)
+    tasks, span = min(task_count(int(work[-1]) + c.nnz), 1024), (c.col_count + 16) * tile.lanes
+    scratch = zeros((thread_count(tasks * tiles), span), out)
+    _accumulate_kernel(
+        tasks * tiles, tasks, WORKER, c.count, work, *_arrays(a), a_values, *_arrays(b), b_values, *_arrays(c), out,
+        scratch, span, Static(is_masked), tile, Static(1) if width == 1 else width, tiles, last,
+    )  # fmt: skip
+
+
+def _intersect_rows(a: Rows, b: Rows, c: Rows, operands: tuple, takes_ties: bool) -> None:
+    """`out[i, j] = a[i] · b[j]` for the entries of `c` whose row of `b` is the shorter one."""
+    a_values, b_values, out = operands
+    width = out.numel() // c.nnz
+    tile, _, _, tiles, last = tiling(out.dtype, width, most=4)
+    tasks, span = min(task_count(32 * c.nnz + a.nnz), 1024), a.col_count + 16
+    tables = zeros((thread_count(tasks * tiles), span), a.indptr)
+    _intersect_kernel(
+        tasks * tiles, tasks, WORKER, c.count, *_arrays(a), a_values, *_arrays(b), b_values, *_arrays(c), out,
+        tables, span, int(takes_ties), tile, Static(1) if width == 1 else width, tiles, last,
+    )  # fmt: skip
+
+
+def _choose(c: Rows, a: Rows, b: Rows, is_complete: bool) -> Tensor | None:
+    """The work before each row if adding up rows is the cheaper method."""
+    work = product_work(a, b)
+    if is_complete:
+        return work
+    shorter = torch.minimum(a.lengths[c.row_of_slot()], torch.bincount(b.cols, minlength=c.col_count)[c.cols])  # type: ignore[arg-type]
+    return work if work[-1] <= shorter.sum() + 16 * c.nnz else None
+
+
+def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) -> None:
+    """The values of `a @ b` at the entries of `c`, for each channel. A complete `c` holds every entry of the product."""
+    a_values, b_values, out = operands
+    a_rows, b_rows, c_rows = a.rows(), b.rows(), c.rows()
+    work = c_rows.kept_with((a_rows, b_rows), _choose, is_complete)
+    if work is not None:
+        _accumulate_rows(a_rows, b_rows, c_rows, operands, work, not is_complete)
+    else:
+        _intersect_rows(a_rows, b.cols(), c_rows, operands, takes_ties=True)
+        _intersect_rows(b.cols(), a_rows, c.cols(), (b_values, a_values, out), takes_ties=False)

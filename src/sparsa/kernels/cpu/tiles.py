@@ -1,0 +1,76 @@
+"""How the rows of dense operands are cut into tiles that fit the registers."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from llvmlite import binding
+from numba.core import config
+
+from sparsa.kernels.cpu.runtime import helper
+from sparsa.kernels.cpu.simd import Tile
+from sparsa.kernels.memory import accumulator
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+TILE_REGISTERS = 8  # half of AVX2's registers, and enough independent sums to hide the latency of an addition
+
+
+class Tiling(NamedTuple):
+    """A row is `groups` runs of `width` numbers. Each run takes `tiles` tiles, of which the last starts at `last`."""
+
+    tile: Tile
+    groups: int
+    width: int
+    tiles: int
+    last: int
+
+
+def _element(dtype: torch.dtype) -> str:
+    return str(accumulator(dtype)).removeprefix("torch.")
+
+
+def lanes_of(dtype: torch.dtype) -> int:
+    """How many sums of `dtype` one register holds."""
+    return REGISTER_BYTES // accumulator(dtype).itemsize
+
+
+def is_power_of_two(number: int) -> bool:
+    return number & (number - 1) == 0
+
+
+def whole(dtype: torch.dtype, width: int, channels: int = 1, repeat: int = 1) -> Tile:
+    """One tile that covers `width` numbers."""
+    lanes = min(lanes_of(dtype), 1 << (width - 1).bit_length())
+    return Tile(_element(dtype), lanes, -(-width // lanes), width % lanes != 0, channels, repeat)
+
+
+def channel_group(dtype: torch.dtype, channels: int, width: int) -> int:
+    """How many leading channels of `width` numbers share a tile."""
+    if not is_power_of_two(width):
+        return 1
+    return max(1, min(channels & -channels, lanes_of(dtype), TILE_REGISTERS * lanes_of(dtype) // width))
+
+
+def interleaves(dtype: torch.dtype, channels: int) -> bool:
+    """Whether trailing channels repeat evenly within a register."""
+    return lanes_of(dtype) % channels == 0
+
+
+@functools.lru_cache(1024)
+def tiling(dtype: torch.dtype, width: int, channels: int = 1, trailing: int = 0, most: int = TILE_REGISTERS) -> Tiling:
+    """Equal tiles of at most `most` registers. The last overlaps its neighbour if it must."""
+    group = channels if trailing else channel_group(dtype, channels, width)
+    tile = whole(dtype, width * group, group, 1 if trailing or group == 1 else width)
+    tiles = -(-tile.registers // most)
+    each = -(-tile.registers // tiles)
+    last = (tile.registers - each) * tile.lanes
+    return Tiling(tile._replace(registers=each), channels // group, width * group, tiles, last)
+
+
+@helper
+def locate(index: int, tiles: int, last: int, width: int, size: int) -> tuple[int, int, int]:
+    """The group of tile `index`, where it starts in the row, and how many numbers it holds."""
+    group = index // tiles
+    start = min(index % tiles * size, last)
+    return group, group * width + start, min(size, width - start)

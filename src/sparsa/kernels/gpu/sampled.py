@@ -1,0 +1,45 @@
+"""The sampled product."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsa.kernels.gpu.runtime import launch, padded, sum_type, through
+from sparsa.kernels.rows import Rows, Sizes
+
+
+@triton.jit
+def _sampled(
+    owners: Any, cols: Any, order: Any, nnz: Any, a: Any, b: Any, out: Any, width: Any, channels: Any,
+    feature_stride: Any, channel_stride: Any,
+    ENTRIES: tl.constexpr, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(nnz, ENTRIES)
+    slot = (tl.program_id(0) % blocks).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
+    channel = (tl.program_id(0) // blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    stored = slot < nnz
+    live = stored & (channel < channels)
+    left = a + through(owners, slot, stored) * width * channels + channel * channel_stride
+    right = b + through(cols, slot, stored) * width * channels + channel * channel_stride
+    total = tl.zeros((ENTRIES, CHANNELS, FEATURES), SUM)
+    for step in range(0, width, FEATURES):
+        feature = step + tl.arange(0, FEATURES)[None, None, :]
+        mask, offset = live[:, :, None] & (feature < width), feature.to(tl.int64) * feature_stride
+        total += tl.load(left[:, :, None] + offset, mask, 0).to(SUM) * tl.load(right[:, :, None] + offset, mask, 0).to(SUM)
+    tl.store(out + through(order, slot, stored) * channels + channel, tl.sum(total, 2).to(out.dtype.element_ty), live)
+
+
+def sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor, sizes: Sizes) -> None:
+    """`out[e] = a[row(e)] · b[col(e)]`, for each channel."""
+    width, channels, trailing = sizes[:3]
+    together = padded(channels, most=32) if trailing else 1
+    features = padded(width, most=64 // together)
+    entries = min(2048 // (together * features), 256)
+    launch(
+        _sampled, triton.cdiv(rows.nnz, entries) * triton.cdiv(channels, together), a.device,
+        rows.row_of_slot(), rows.cols, rows.order, rows.nnz, a, b, out, width, channels,
+        *((channels, 1) if trailing else (1, width)),
+        ENTRIES=entries, CHANNELS=together, FEATURES=features, SUM=sum_type(a.dtype), num_warps=4,
+    )  # fmt: skip

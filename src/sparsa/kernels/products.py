@@ -1,0 +1,122 @@
+"""Products on any device: fetch the plan, lay the operands out, allocate, launch."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import accumulator, empty, index_dtype, packed, require_fit, zeros
+from sparsa.kernels.plans import Key, plans_of
+from sparsa.kernels.rows import UNSORTED, Sizes
+
+
+def _channel_major(x: Tensor, height: int, sizes: Sizes) -> Tensor:
+    """A view of a dense operand as `(channels, rows, height, width)`."""
+    if sizes.trailing:
+        return x.reshape(-1, height, sizes.width, sizes.channels).permute(3, 0, 1, 2)
+    return x.reshape(-1, height, sizes.channels, sizes.width).permute(2, 0, 1, 3)
+
+
+def _blocks(values: Tensor, sizes: Sizes) -> Tensor:
+    """A view of values as `(channels, nnz, height, depth)`."""
+    return values.reshape(-1, sizes.height, sizes.depth, sizes.channels).permute(3, 0, 1, 2)
+
+
+def _write_through(view: Tensor, kernel: Callable[[Tensor], None]) -> None:
+    """Let `kernel` write a strided view, by way of a contiguous copy if it must."""
+    target = view if view.is_contiguous() else empty(view.shape, view)
+    kernel(target)
+    if target is not view:
+        view.copy_(target)
+
+
+def _swap_channels(x: Tensor, sizes: Sizes) -> Tensor:
+    return x.reshape(-1, sizes.width, sizes.channels).mT
+
+
+def _require_fit(coords: Tensor, values: Tensor, left: Tensor, right: Tensor, rows: Key, cols: Key, sizes: Sizes) -> None:
+    width, channels, _, height, depth = sizes
+    require_fit(
+        coords,
+        (values, coords.shape[1] * height * depth * channels),
+        (left, rows[-1] * height * channels * width),
+        (right, cols[-1] * depth * channels * width),
+    )
+
+
+def spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`out[rows(e), r] = Σ values[e, r, c] * x[cols(e), c]`, for each channel and feature of `Sizes(*dims)`."""
+    out, sizes, kernels = empty(shape, x), Sizes(*dims), backend(x)
+    _require_fit(coords, values, out, x, rows, cols, sizes)
+    if not (out.numel() and values.numel()):
+        return out.zero_()
+    plan, contiguous = plans_of(coords).rows(rows, cols), kernels.contiguous
+    if sizes.height * sizes.depth > 1:
+        operands = contiguous(_blocks(values, sizes)), contiguous(_channel_major(x, sizes.depth, sizes))
+        _write_through(_channel_major(out, sizes.height, sizes), partial(kernels.block_spmm, plan, *operands))
+    elif sizes.trailing and not kernels.interleaves(x.dtype, sizes.channels):
+        operands = packed(values), contiguous(_swap_channels(x, sizes))
+        _write_through(_swap_channels(out, sizes), partial(kernels.spmm, plan, *operands, sizes=Sizes(*dims[:2])))
+    else:
+        kernels.spmm(plan, contiguous(values), contiguous(x), out, sizes)
+    return out
+
+
+def sampled(a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`out[e, r, c] = a[rows(e), r] · b[cols(e), c]`, for each channel of `Sizes(*dims)`."""
+    out, sizes, kernels = empty(shape, a), Sizes(*dims), backend(a)
+    _require_fit(coords, out, a, b, rows, cols, sizes)
+    if not (out.numel() and sizes.width):
+        return out.zero_()
+    plans, contiguous = plans_of(coords), kernels.contiguous
+    if sizes.height * sizes.depth > 1:
+        operands = contiguous(_channel_major(a, sizes.height, sizes)), contiguous(_channel_major(b, sizes.depth, sizes))
+        _write_through(_blocks(out, sizes), partial(kernels.block_sampled, plans.rows(rows, cols), *operands))
+        return out
+    if sizes.trailing and not kernels.interleaves(a.dtype, sizes.channels):
+        a, b, sizes = _swap_channels(a, sizes), _swap_channels(b, sizes), Sizes(*dims[:2])
+    if plans.ordering(rows) == UNSORTED and plans.ordering(cols) != UNSORTED:
+        a, b, rows, cols = b, a, cols, rows
+    kernels.sampled(plans.rows(rows, cols), contiguous(a), contiguous(b), out, sizes)
+    return out
+
+
+def spgemm(
+    a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor, c_coords: Tensor,
+    a_rows: Key, a_cols: Key, b_rows: Key, b_cols: Key, c_rows: Key, c_cols: Key, is_complete: bool,
+) -> Tensor:  # fmt: skip
+    """`out[e] = (a @ b)[c_rows(e), c_cols(e)]` for each channel. All three patterns are coalesced."""
+    shape, dtype = (c_coords.shape[1], *a.shape[1:]), accumulator(a.dtype)
+    require_fit(c_coords, *((v, c.shape[1] * math.prod(shape[1:])) for v, c in ((a, a_coords), (b, b_coords))))
+    if not (a.numel() and b.numel() and shape[0]):
+        return zeros(shape, a)
+    out = empty(shape, a, dtype)
+    backend(a).spgemm(
+        plans_of(a_coords).matrix(a_rows, a_cols),
+        plans_of(b_coords).matrix(b_rows, b_cols),
+        plans_of(c_coords).matrix(c_rows, c_cols),
+        (packed(a.to(dtype)), packed(b.to(dtype)), out),
+        is_complete,
+    )
+    return out.to(a.dtype)
+
+
+def spmm_extreme(
+    values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, shape: Sequence[int], is_max: bool, wants_winners: bool
+) -> tuple[Tensor, Tensor]:
+    """The greatest or least `values[e] * x[cols(e)]` of each row, and the first entry that gives it, or -1."""
+    out, kernels = empty(shape, x), backend(x)
+    _require_fit(coords, values, out, x, rows, cols, Sizes(shape[-1]))
+    winners = empty(shape if wants_winners else (0,), x, index_dtype(coords.shape[1]))
+    if not (out.numel() and values.numel()):
+        return out.zero_(), winners.fill_(-1)
+    plan = plans_of(coords).rows(rows, cols)
+    kernels.extreme(plan, packed(values), kernels.contiguous(x), out, winners if wants_winners else None, is_max)
+    return out, winners
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """A contiguous copy of `x`."""
+    return x.clone() if x.is_contiguous() else backend(x).contiguous(x)

@@ -1,0 +1,24 @@
+"""Plain torch kernels: the oracle for the others, and the fallback for other devices. They define the interface."""
+
+from sparsa.kernels.reference.numeric import (
+    block_sampled,
+    block_spmm,
+    extreme,
+    interleaves,
+    sampled,
+    spgemm,
+    spmm,
+)
+from sparsa.kernels.reference.structure import (
+    contiguous,
+    copy_checked,
+    expand_ranges,
+    group,
+    linear,
+    merge,
+    move,
+    nonzero,
+    ordering,
+    product_pattern,
+    sort,
+)

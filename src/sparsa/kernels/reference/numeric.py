@@ -1,0 +1,123 @@
+"""Products and reductions, in plain torch. Temporaries are bounded by working on chunks of entries."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.memory import accumulator
+from sparsa.kernels.reference.structure import CHUNK_ELEMENTS, product_terms
+from sparsa.kernels.rows import Matrix, Rows, Sizes
+
+
+def interleaves(dtype: torch.dtype, channels: int) -> bool:
+    """Whether trailing channels are read in place."""
+    return True
+
+
+def _chunks(rows: Rows, width: int) -> Iterator[tuple[Tensor, Any, Any]]:
+    """The row, the column and the entry of a run of slots."""
+    step = max(CHUNK_ELEMENTS // width, 1)
+    for start in range(0, rows.nnz, step):
+        slots = slice(start, start + step)
+        cols, entries = (slots if table is None else table[slots] for table in (rows.cols, rows.order))
+        yield rows.row_of_slot()[slots], cols, entries
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator(tensor.dtype))
+
+
+def _sums_like(out: Tensor) -> Tensor:
+    """Sums are taken one term at a time, so they get double precision where the device has it."""
+    dtype = accumulator(out.dtype)
+    if dtype != torch.int64 and out.device.type != "mps":
+        dtype = torch.promote_types(dtype, torch.float64)
+    return torch.zeros_like(out, dtype=dtype)
+
+
+def _add_at(sums: Tensor, index: Tensor, terms: Tensor) -> None:
+    # Each of these is free of floating-point atomics on its device.
+    if sums.is_cpu:
+        sums.index_add_(0, index, terms.to(sums.dtype))
+    else:
+        sums.index_put_((index,), terms.to(sums.dtype), accumulate=True)
+
+
+def _by_channel(x: Tensor, sizes: Sizes) -> Tensor:
+    """`x` as `(rows, channels, width)`."""
+    return x.view(-1, sizes.width, sizes.channels).mT if sizes.trailing else x.view(-1, sizes.channels, sizes.width)
+
+
+def spmm(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes) -> None:
+    """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`. No values means ones."""
+    x, out = _by_channel(x, sizes), _by_channel(out, sizes)
+    sums = _sums_like(out)
+    for owners, cols, entries in _chunks(rows, sizes.width * sizes.channels):
+        terms = _wide(x[cols])
+        _add_at(sums, owners, terms if values is None else terms * values.view(rows.nnz, -1, 1)[entries])
+    out.copy_(sums)
+
+
+def sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor, sizes: Sizes) -> None:
+    """`out[e] = a[row(e)] · b[col(e)]`, for each channel."""
+    a, b = _by_channel(a, sizes), _by_channel(b, sizes)
+    for owners, cols, entries in _chunks(rows, sizes.width * sizes.channels):
+        out.view(rows.nnz, -1)[entries] = (_wide(a[owners]) * b[cols]).sum(-1).to(out.dtype)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A product that every device has for every type."""
+    return (_wide(a)[..., None] * b[..., None, :, :]).sum(-2)
+
+
+def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
+    """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
+    sums = _sums_like(out.transpose(0, 1))
+    for owners, cols, entries in _chunks(rows, values[:, 0].numel() * x.shape[-1]):
+        _add_at(sums, owners, _matmul(values[:, entries], x[:, cols]).transpose(0, 1))
+    out.copy_(sums.transpose(0, 1))
+
+
+def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
+    """`out[h, e] = a[h, row(e)] @ b[h, col(e)].T`."""
+    for owners, cols, entries in _chunks(rows, out[:, 0].numel() * a.shape[-1]):
+        out[:, entries] = _matmul(a[:, owners], b[:, cols].mT).to(out.dtype)
+
+
+def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None, is_max: bool) -> None:
+    """The greatest or least `values[e] * x[col(e)]` of each row, and the first entry that gives it, or -1."""
+    out = out.view(rows.count, -1)
+    x, numbers = x.view(-1, out.shape[1]), torch.arange(rows.nnz, device=x.device)
+
+    def terms() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for owners, cols, entries in _chunks(rows, out.shape[1]):
+            term = _wide(x[cols]) if values is None else _wide(x[cols]) * values.view(-1, 1)[entries]
+            yield owners.long()[:, None].expand_as(term), term, numbers[entries, None]
+
+    best = torch.zeros_like(out, dtype=accumulator(out.dtype))
+    for owners, term, _ in terms():  # start each row from any of its terms
+        best.scatter_(0, owners, term)
+    for owners, term, _ in terms():
+        best.scatter_reduce_(0, owners, term, "amax" if is_max else "amin")
+    out.copy_(best)
+    if winners is not None:
+        first = torch.full_like(out, rows.nnz, dtype=torch.int64)
+        for owners, term, entries in terms():
+            wins = (term == best.gather(0, owners)) | (term != term)
+            first.scatter_reduce_(0, owners, torch.where(wins, entries, rows.nnz), "amin")
+        winners.view_as(out).copy_(first.masked_fill_(first == rows.nnz, -1))
+
+
+def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) -> None:
+    """The values of `a @ b` at the entries of `c`, for each channel. A complete `c` holds every entry of the product."""
+    a_rows, b_rows, c_rows = all_rows = a.rows(), b.rows(), c.rows()
+    a_values, b_values, out = (values.view(rows.nnz, -1) for values, rows in zip(operands, all_rows))
+    a_values, b_values = (v if r.order is None else v[r.order] for v, r in ((a_values, a_rows), (b_values, b_rows)))
+    wanted, sums = c_rows.row_of_slot().long() * c_rows.col_count + c_rows.cols, _sums_like(out)  # type: ignore[operator]
+    for a_slots, b_slots, keys in product_terms(a_rows, b_rows, out.shape[1]):
+        slots = torch.searchsorted(wanted, keys).clamp_(max=c_rows.nnz - 1)
+        hit = wanted[slots] == keys
+        _add_at(sums, slots[hit], a_values[a_slots[hit]] * b_values[b_slots[hit]])
+    out[slice(None) if c_rows.order is None else c_rows.order] = sums.to(out.dtype)

@@ -1,0 +1,130 @@
+"""Work on indices, in plain torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.memory import index_dtype, packed
+from sparsa.kernels.rows import INCREASING, SORTED, UNSORTED, Rows, Sorted
+
+CHUNK_ELEMENTS = 1 << 22  # the size of temporaries that would otherwise grow with the work
+
+contiguous = packed
+
+
+def copy_checked(indices: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    """A copy of `indices` in `dtype`, or `None` if one is outside `shape`."""
+    if indices.numel():
+        lows, highs = torch.stack(torch.aminmax(indices, dim=1)).tolist()
+        if min(lows) < 0 or any(high >= size for high, size in zip(highs, shape)):
+            return None
+    return indices.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def ordering(coords: Tensor) -> int:
+    """Whether the columns of `coords` are `UNSORTED`, `SORTED` or `INCREASING`."""
+    if coords.shape[1] < 2:
+        return INCREASING
+    steps = coords.new_zeros(coords.shape[1] - 1)
+    for row in coords:
+        steps = torch.where(steps != 0, steps, row.diff())
+    least = int(steps.min())
+    return INCREASING if least > 0 else SORTED if least == 0 else UNSORTED
+
+
+def linear(coords: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`strides · coords[:, e]` for each entry."""
+    total = coords.new_zeros(coords.shape[1], dtype=dtype)
+    for row, stride in zip(coords, strides):
+        if stride:
+            total.add_(row.to(dtype), alpha=stride)
+    return total
+
+
+def group(ids: Tensor, count: int, is_sorted: bool) -> Rows:
+    """Group entries by `ids`, keeping their order within a group."""
+    nnz, order = len(ids), None
+    if not is_sorted:
+        ids, order = ids.sort(stable=True)
+        order = order.to(index_dtype(nnz))
+    indptr = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device, dtype=ids.dtype))
+    return Rows(indptr.to(index_dtype(nnz)), order, None, nnz, nnz)
+
+
+def _sort_keys(coords: Tensor, shape: Sequence[int]) -> Iterator[Tensor]:
+    """Runs of dimensions that fit one integer, least significant first."""
+    strides, span = [0] * len(shape), 1
+    for dim in reversed(range(len(shape))):
+        if span * shape[dim] >= 2**63:
+            yield linear(coords, strides, torch.int64)
+            strides, span = [0] * len(shape), 1
+        strides[dim], span = span, span * shape[dim]
+    yield linear(coords, strides, index_dtype(span))
+
+
+def sort(coords: Tensor, shape: Sequence[int]) -> Sorted:
+    """Sort the columns of `coords` stably and merge repeats."""
+    nnz, order = coords.shape[1], None
+    if ordering(coords) == UNSORTED:
+        for key in _sort_keys(coords, shape):
+            order = key.argsort(stable=True) if order is None else order[key[order].argsort(stable=True)]
+        coords = coords[:, order]
+    is_first = coords.new_ones(nnz, dtype=torch.bool)
+    is_first[1:] = (coords[:, 1:] != coords[:, :-1]).any(0)
+    distinct = coords[:, is_first].contiguous()
+    ranks = None if distinct.shape[1] == nnz else is_first.cumsum(0, dtype=index_dtype(nnz)) - 1
+    return Sorted(distinct, None if order is None else order.to(index_dtype(nnz)), ranks)
+
+
+def merge(a: Tensor, b: Tensor) -> tuple[int, Tensor, Tensor]:
+    """The size of the union of two increasing arrays, and where in it each one's elements lie."""
+    union, slots = torch.cat([a, b]).unique(return_inverse=True)
+    slots = slots.to(index_dtype(len(slots)))
+    return len(union), slots[: len(a)], slots[len(a) :]
+
+
+def move(source: Tensor, origins: Tensor | None, out: Tensor, targets: Tensor | None, width: int) -> None:
+    """`out[targets[n]] = source[origins[n]]` on rows of `width`. Targets are distinct; one side may be `None`."""
+    rows = source.view(-1, width)
+    out.view(-1, width)[slice(None) if targets is None else targets] = rows if origins is None else rows[origins]
+
+
+def expand_ranges(starts: Tensor | None, offsets: Tensor) -> tuple[Tensor, Any]:
+    """Lay ranges end to end, range `n` at `offsets[n]`: the range of each slot, and its position if `starts` is given."""
+    owners = torch.repeat_interleave(offsets.diff()).to(index_dtype(len(offsets) - 1))
+    if starts is None:
+        return owners, None
+    return owners, (torch.arange(len(owners), device=owners.device) + (starts - offsets[:-1])[owners]).to(starts.dtype)
+
+
+def nonzero(x: Tensor, grid: Sequence[int], height: int, run: int) -> Tensor:
+    """The coordinates in `grid` of the entries that are not all zero. An entry is `height` runs of `run` elements."""
+    if height * run > 1:
+        x = x.view(-1, height, grid[-1], run).any((1, 3))
+    return x.view(*grid).nonzero().T.to(index_dtype(max(grid)), memory_format=torch.contiguous_format).contiguous()
+
+
+def product_terms(a: Rows, b: Rows, width: int = 1) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The slots of `a` and `b` that meet in `a @ b`, with `row * columns + column` of the result, in chunks of rows."""
+    middle: Any = a.cols
+    before = torch.cat([middle.new_zeros(1, dtype=torch.int64), b.lengths[middle].cumsum(0)])
+    chunk_of_row = before[a.indptr[:-1]] // max(CHUNK_ELEMENTS // width, 1)
+    row_bounds = chunk_of_row.unique_consecutive(return_counts=True)[1].cumsum(0)
+    start = 0
+    for stop in a.indptr[row_bounds].tolist():
+        a_slots, b_slots = expand_ranges(b.indptr[middle[start:stop]], before[start : stop + 1] - before[start])
+        a_slots = a_slots.long() + start
+        yield a_slots, b_slots, a.row_of_slot()[a_slots].long() * b.col_count + b.cols[b_slots]  # type: ignore[index]
+        start = stop
+
+
+def product_pattern(a: Rows, b: Rows, allocate: Callable[[int], Tensor]) -> tuple[Tensor, Tensor]:
+    """The sorted coordinates of `a @ b`, in `allocate(nnz)`, and its row pointers."""
+    coords, start = allocate(sum(len(keys.unique()) for _, _, keys in product_terms(a, b))), 0
+    for _, _, keys in product_terms(a, b):
+        keys = keys.unique()
+        coords[:, start : start + len(keys)] = torch.stack([keys // b.col_count, keys % b.col_count])
+        start += len(keys)
+    return coords, group(coords[0], a.count, True).indptr

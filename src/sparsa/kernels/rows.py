@@ -1,0 +1,145 @@
+"""Entries grouped by row: the one layout that kernels read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Sizes(NamedTuple):
+    """The dense axes of a product. Each entry is a `height × depth` block of `channels` values.
+
+    A row of a dense operand is `(channels, width)`, or `(width, channels)` when `trailing`.
+    """
+
+    width: int
+    channels: int = 1
+    trailing: int = 0
+    height: int = 1
+    depth: int = 1
+
+
+class Keeper:
+    """Keeps what is derived from it."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple, Any] = {}
+
+    def kept(self, build: Callable[..., T], *arguments: Any) -> T:
+        """`build(self, *arguments)`, computed once."""
+        key = (build, *arguments)
+        try:
+            return self._kept[key]
+        except KeyError:
+            pass
+        return self._kept.setdefault(key, build(self, *arguments))
+
+    def kept_with(self, others: tuple[Keeper, ...], build: Callable[..., T], *arguments: Any) -> T:
+        """`build(self, *others, *arguments)`, kept for as long as all of `others` live, without keeping them alive."""
+        keeper = self
+        for other in others:
+            keeper = keeper._kept.setdefault((), weakref.WeakKeyDictionary()).setdefault(other, Keeper())
+        key = (build, *arguments)
+        if key not in keeper._kept:
+            keeper._kept[key] = build(self, *others, *arguments)
+        return keeper._kept[key]
+
+
+class Rows(Keeper):
+    """Compressed rows. Row `i` owns the slots `indptr[i]:indptr[i + 1]`.
+
+    Slot `s` holds entry `order[s]`, which reads row `cols[s]` of a dense operand. `None` stands for the identity.
+    """
+
+    def __init__(self, indptr: Tensor, order: Tensor | None, cols: Tensor | None, nnz: int, col_count: int) -> None:
+        super().__init__()
+        self.indptr, self.order, self.cols = indptr, order, cols
+        self.count, self.nnz, self.col_count = len(indptr) - 1, nnz, col_count
+        self.owners: Tensor | None = None  # the row of each slot, where that is known for free
+
+    def with_cols(self, cols: Tensor | None, col_count: int) -> Rows:
+        """The same grouping, reading other rows."""
+        rows = Rows(self.indptr, self.order, cols, self.nnz, col_count)
+        rows.owners = self.owners
+        return rows
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The number of slots in each row."""
+        return self.indptr.diff()
+
+    @cached_property
+    def longest(self) -> int:
+        """The number of slots in the longest row."""
+        return int(self.indptr.diff().max()) if self.count else 0
+
+    def row_of_slot(self) -> Tensor:
+        """The row that owns each slot."""
+        if self.owners is None:
+            self.owners = torch.repeat_interleave(self.lengths, output_size=self.nnz)
+        return self.owners
+
+
+class Matrix(NamedTuple):
+    """A coalesced matrix whose rows and columns are grouped when asked for."""
+
+    rows: Callable[[], Rows]
+    cols: Callable[[], Rows]
+
+
+class Sorted(NamedTuple):
+    """The distinct `coords` in order. Entry `order[s]` is at `coords[:, ranks[s]]`; `None` stands for the identity."""
+
+    coords: Tensor
+    order: Tensor | None
+    ranks: Tensor | None
+
+
+class Heads(NamedTuple):
+    """The dense axes of attention."""
+
+    count: int  # type: ignore[assignment]
+    key_width: int
+    value_width: int
+
+
+UNSORTED, SORTED, INCREASING = range(3)  # how coordinates are ordered; the last has no repeats
+
+
+class Pieces(NamedTuple):
+    """Rows cut to a bounded length, so that sums stay accurate and spread over threads.
+
+    A piece with `targets[p] >= 0` is that whole row of the result. Any other is row `~targets[p]` of a scratch
+    array, which `rest` sums onto the result in turn.
+    """
+
+    rows: Rows
+    targets: Tensor | None
+    rest: Pieces | None = None
+    parents: Tensor | None = None  # the row of the result that each scratch row belongs to
+
+
+def cut(rows: Rows, limit: int, targets: Tensor | None = None) -> Pieces:
+    """Cut each row that is longer than `limit` into pieces of that length."""
+    if rows.nnz <= limit or rows.longest <= limit:
+        return Pieces(rows.with_cols(rows.cols, rows.col_count), targets)  # a copy, as `rows` may keep this
+    indptr = rows.indptr
+    parts = ((rows.lengths.long() + limit - 1) // limit).clamp_(min=1)
+    owner = torch.repeat_interleave(parts)
+    rank = torch.arange(len(owner), device=indptr.device) - (parts.cumsum(0) - parts)[owner]
+    starts = torch.cat([indptr[owner] + rank * limit, indptr[-1:]]).to(indptr.dtype)
+    is_part = parts[owner] > 1
+    final = torch.arange(rows.count, device=indptr.device) if targets is None else targets
+    where = torch.where(is_part, -is_part.cumsum(0), final[owner])
+    long_rows = (parts > 1).nonzero()[:, 0]
+    ends = torch.cat([parts.new_zeros(1), parts[long_rows].cumsum(0)]).to(indptr.dtype)
+    scratch = Rows(ends, None, None, int(ends[-1]), int(ends[-1]))
+    rest = cut(scratch, limit, final[long_rows])
+    return Pieces(Rows(starts, rows.order, rows.cols, rows.nnz, rows.col_count), where, rest, final[owner[is_part]])

@@ -1,0 +1,215 @@
+"""Every private torch call. Each has a canary in `tests/test_torch_internals.py`."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.abc
+import importlib.util
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+from torch.utils.data._utils.collate import default_collate_fn_map as collate_functions
+
+__all__ = ["collate_functions", "pytree"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_functorch = torch._C._functorch
+in_transform = torch._C._are_functorch_transforms_active
+any_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_storage = torch._C._has_storage  # type: ignore[attr-defined]
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return forward_ad._current_level >= 0
+
+
+def nothing_intercepts() -> bool:
+    """Whether no transform, dual level, dispatch mode or trace needs to see the next call."""
+    return not (in_transform() or forward_ad._current_level >= 0 or _dispatch_modes() or torch._C._is_tracing())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is memory that a kernel can read, rather than a wrapper or a subclass."""
+    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor)
+
+
+def is_transformed(grad: Tensor) -> bool:
+    """Whether a backward pass runs under a transform, or on the batched gradients of `torch.autograd.functional`."""
+    return in_transform() or in_dual_level() or _functorch.is_legacy_batchedtensor(grad)
+
+
+def transform_level(tensor: Tensor) -> int:
+    """The depth of the innermost `torch.func` transform that wraps `tensor`."""
+    return _functorch.maybe_get_level(tensor)
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The data under `torch.func`'s wrappers, for work that decides where entries go."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            raise ValueError(
+                "vmap cannot map over data that decides which entries are stored: "
+                "build a batched sparse tensor first, and map over it with sparsa.vmap"
+            )
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+@contextlib.contextmanager
+def _outside_transforms() -> Iterator[None]:
+    with torch._C._DisableFuncTorch(), _python_dispatch._disable_current_modes(), torch.inference_mode(False):
+        yield
+
+
+def _call(function: Callable[..., R], args: tuple, kwargs: dict) -> R:
+    return function(*args, **kwargs)
+
+
+def _call_on_real_tensors(function: Callable[..., R], args: tuple, kwargs: dict) -> R:
+    if in_transform() or _dispatch_modes() or torch.is_inference_mode_enabled():
+        with _outside_transforms():
+            return function(*args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function that `torch.compile` should run as it is, at the price of a graph break."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        return _call(function, args, kwargs)
+
+    return wrapper
+
+
+def structural(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark work on indices, which has no derivative: it runs on real tensors, outside every trace and transform."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        return _call_on_real_tensors(function, args, kwargs)
+
+    return wrapper
+
+
+def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+    """`GOMP_parallel(function, data, threads, flags)` from the OpenMP runtime that torch is linked to."""
+    launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if launch is not None:
+        launch.argtypes, launch.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return launch
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that changes with each in-place write."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """A check on data that does not break a compiled graph."""
+    torch._assert_async(condition, message)
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:
+    """The device, the dtype and `non_blocking` in the arguments of `Tensor.to`."""
+    return torch._C._nn._parse_to(*args, **kwargs)[:3]
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor in their own order, coalesced or not. They carry no gradient."""
+    return tensor._indices(), tensor._values()
+
+
+def cuda_allows_tf32() -> bool:
+    """torch's own setting for float32 products."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+class _DynamoWatcher(importlib.abc.MetaPathFinder):
+    """Runs callbacks once Dynamo is imported. Importing it up front would cost a second, and import Triton."""
+
+    def __init__(self) -> None:
+        self.callbacks: list[Callable[[], Any]] = []
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "torch._dynamo":
+            return None
+        finders = (finder for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)))
+        execute = spec.loader.exec_module
+
+        def execute_then_call_back(module: Any) -> None:
+            execute(module)
+            sys.modules["torch"]._dynamo = module  # type: ignore[attr-defined]
+            while self.callbacks:
+                self.callbacks.pop(0)()
+
+        spec.loader.exec_module = execute_then_call_back
+        return spec
+
+
+_watcher = _DynamoWatcher()
+
+
+def when_dynamo_loads(callback: Callable[[], Any]) -> None:
+    """Call `callback` before anything can be compiled."""
+    if "torch._dynamo" in sys.modules:
+        callback()
+        return
+    _watcher.callbacks.append(callback)
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
+def _hide_from_dynamo() -> None:
+    global _call, _call_on_real_tensors
+    _call = torch.compiler.disable(_call)
+    _call_on_real_tensors = torch.compiler.disable(_call_on_real_tensors)
+
+
+when_dynamo_loads(_hide_from_dynamo)
+
+_OPERATORS = {
+    function: name
+    for name in ("matmul", "add", "sub", "mul", "truediv", "pow")
+    for function in (getattr(operator, name), getattr(operator, "i" + name))
+}
+
+
+def trace_operators_as_methods(cls: type) -> None:
+    """Make Dynamo trace `a @ b` and its like through the methods of `cls`, as Python does.
+
+    Left alone, it swaps the operands of a class that has `__torch_function__`, so that `A @ x` computes `x @ A`.
+    """
+    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+
+    call_function = BuiltinVariable.call_function
+
+    def is_ours(variable: Any) -> bool:
+        if variable.is_realized():
+            return isinstance(variable, UserDefinedObjectVariable) and isinstance(variable.value, cls)
+        return issubclass(variable.peek_type(), cls)
+
+    @functools.wraps(call_function)
+    def call_method_first(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        name = _OPERATORS.get(self.fn)
+        if name is not None and len(args) == 2:
+            if is_ours(args[0]):
+                return args[0].call_method(tx, f"__{name}__", [args[1]], {})
+            if is_ours(args[1]):
+                return args[1].call_method(tx, f"__r{name}__", [args[0]], {})
+        return call_function(self, tx, args, kwargs)
+
+    BuiltinVariable.call_function = call_method_first  # type: ignore[method-assign]
