@@ -1,0 +1,41 @@
+"""Batched, hybrid, differentiable sparse tensors for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sparsa import nn, testing
+from sparsa.create import diag, eye, from_coo, from_csc, from_csr, from_dense, from_jax, from_scipy, from_torch, random
+from sparsa.errors import ResultTooLargeError, SparseEfficiencyError, SparseEfficiencyWarning
+from sparsa.io import read, write
+from sparsa.ops.aggregation import pool, spmm
+from sparsa.ops.attention import attention
+from sparsa.ops.diagonals import bilinear_diag, matmul_diag
+from sparsa.ops.einsum import einsum
+from sparsa.ops.general import dot_general
+from sparsa.ops.indexing import unbind
+from sparsa.ops.joining import block_diag, cat, stack
+from sparsa.ops.kron import kron
+from sparsa.ops.products import bsddmm, bspmm, bspspmm, matmul, sddmm, spspmm
+from sparsa.ops.sampling import count_stored, extract, outer_sum
+from sparsa.pattern import Pattern
+from sparsa.plot import spy
+from sparsa.tensor import SparseTensor
+from sparsa.transforms import vmap
+
+if TYPE_CHECKING:
+    from sparsa import distributed
+
+__version__ = "0.1.0"
+__all__ = [
+    "Pattern", "ResultTooLargeError", "SparseEfficiencyError", "SparseEfficiencyWarning", "SparseTensor", "attention",
+    "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "count_stored", "diag", "distributed",
+    "dot_general", "einsum", "extract", "eye", "from_coo", "from_csc", "from_csr", "from_dense", "from_jax",
+    "from_scipy", "from_torch", "kron", "matmul", "matmul_diag", "nn", "outer_sum", "pool", "random", "read", "sddmm",
+    "spmm", "spspmm", "spy", "stack", "testing", "unbind", "vmap", "write",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "distributed":  # DTensor takes about a second to import
+        return importlib.import_module("sparsa.distributed")
+    raise AttributeError(f"module 'sparsa' has no attribute {name!r}")

@@ -1,0 +1,147 @@
+"""Sparse tensors from arrays of indices. Values keep the caller's order, and are not copied."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape, as_tensor
+from sparsa.entries import check_device
+from sparsa.kernels.backends import backend
+from sparsa.ops.structure import arange, offsets_of, unravel
+from sparsa.pattern import Pattern, grid_of, shape_of, smallest_shape
+from sparsa.tensor import SparseTensor
+from sparsa.torch_internals import structural, untraced, unwrapped
+
+
+def _beside(indices: Any, values: Any, name: str) -> tuple[Tensor, Any]:
+    """Indices and values as tensors. Lists and arrays go to the device of whichever already is one."""
+    result = as_indices(indices, name)
+    if values is None:
+        return result, None
+    if not isinstance(values, Tensor):
+        return result, as_tensor(values, "values").to(result.device)
+    if isinstance(indices, Tensor):
+        check_device(result.device, values.device)
+    return result.to(values.device) if result.device != values.device else result, values
+
+
+def _per_entry(values: Tensor | None, leading: Sequence[int], inside: Sequence[int], like: Tensor) -> Tensor:
+    """Values with their batch dimensions merged into the entries; ones if there are none."""
+    if values is None:
+        return torch.ones(math.prod(leading), *inside, device=like.device)
+    if tuple(values.shape[: len(leading) + len(inside)]) != (*leading, *inside):
+        raise ValueError(f"values of shape {tuple(values.shape)} do not fit the indices: it must start with {(*leading, *inside)}")
+    return values if len(leading) == 1 else values.flatten(0, len(leading) - 1)
+
+
+def _sparse_part(shape: Any, sparse_dim: int, dense_shape: Sequence[int]) -> tuple[int, ...]:
+    """The sparse sizes of a shape, which may leave out the dense ones."""
+    sizes = as_shape(shape)
+    if len(sizes) < sparse_dim or sizes[sparse_dim:] not in ((), tuple(dense_shape)):
+        raise ValueError(
+            f"shape {sizes} does not fit: the indices have {sparse_dim} sparse dimensions, "
+            f"and the values have dense shape {tuple(dense_shape)}"
+        )
+    return sizes[:sparse_dim]
+
+
+def from_coo(
+    indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, blocksize: Sequence[int] | None = None
+) -> SparseTensor:
+    """A sparse tensor from coordinates, which may be unsorted and may repeat; repeats add up.
+
+    Args:
+        indices: `(sparse_dim, nnz)`; or `(*batch, sparse_dim, n)` for a batch with `n` entries in each item.
+        values: `(nnz, *dense_shape)`, or `(*batch, n, *dense_shape)`. By default, ones.
+        shape: The whole shape, or just its sparse part. By default, the smallest that holds the indices.
+        blocksize: `(r, c)` if the indices address blocks; each value is then `(r, c, *dense_shape)`.
+    """
+    (indices, values), block = _beside(indices, values, "indices"), as_blocksize(blocksize)
+    if indices.ndim < 2:
+        raise ValueError(f"indices must have shape (sparse_dim, nnz), not {tuple(indices.shape)}")
+    *batch, dims, count = indices.shape
+    values = _per_entry(values, (*batch, count), block or (), indices)
+    if batch:
+        indices = indices.movedim(-2, 0).flatten(1)
+        items = unravel(arange(indices.shape[1], indices) // max(count, 1), batch)
+        shape = shape_of((*batch, *smallest_shape(indices)), block) if shape is None else shape
+        shape = (*batch, *shape) if len(shape) == dims else shape
+        indices = torch.cat([items, indices])
+    if shape is not None:
+        shape = _sparse_part(shape, len(indices), values.shape[3 if block else 1 :])
+        if batch and list(shape[: len(batch)]) != batch:
+            raise ValueError(f"shape {tuple(shape)} must start with the batch shape {tuple(batch)} of the indices")
+    return SparseTensor(Pattern(indices, shape, block), values)
+
+
+@structural
+def _expanded(indptr: Tensor, indices: Tensor, outer: Sequence[int]) -> Tensor:
+    """The coordinates of compressed arrays, with the compressed dimension before the other."""
+    indptr, count = unwrapped(indptr).long(), indices.shape[-1]
+    steps = indptr.diff()
+    if (indptr[..., 0] != 0).any() or (indptr[..., -1] != count).any():
+        first, last = indptr[..., 0].tolist(), indptr[..., -1].tolist()
+        raise ValueError(f"indptr must run from 0 to the number of indices, {count}, but runs from {first} to {last}")
+    if (steps < 0).any() or (indptr < 0).any():
+        position = tuple(((steps < 0) | (indptr[..., 1:] < 0)).nonzero()[0].tolist())
+        raise ValueError(f"indptr must never decrease, but does after position {position[0] if indptr.ndim == 1 else position}")
+    lines, _ = backend(indptr).expand_ranges(None, offsets_of(steps.flatten()))
+    return torch.cat([unravel(lines, outer), unwrapped(indices).reshape(1, -1)])
+
+
+def _flat_sparse_dim(sizes: tuple[int, ...], dense_shape: tuple[int, ...], lines: int, block: Blocksize, axis: int) -> int:
+    """How many of `sizes` are sparse, for one `indptr` over a whole batch."""
+    whole = len(sizes) - len(dense_shape)
+    if whole >= 2 and sizes[whole:] == dense_shape:
+        if not dense_shape or math.prod(sizes[: whole - 2]) * sizes[whole + axis] == lines * (block[axis] if block else 1):
+            return whole
+    return max(len(sizes), 2)
+
+
+@untraced
+def _from_compressed(indptr: Any, indices: Any, values: Any, shape: Any, block: Blocksize, axis: int) -> SparseTensor:
+    indices, values = _beside(indices, values, "indices")
+    indptr, _ = _beside(indptr, indices, "indptr")
+    if min(indptr.ndim, indices.ndim) < 1 or indptr.shape[:-1] != indices.shape[:-1] or not indptr.shape[-1]:
+        raise ValueError(f"indptr and indices must be (*batch, lines + 1) and (*batch, n), not {tuple(indptr.shape)} and {tuple(indices.shape)}")
+    values = _per_entry(values, indices.shape, block or (), indices)
+    batch, lines, dense_shape = tuple(indptr.shape[:-1]), indptr.shape[-1] - 1, tuple(values.shape[3 if block else 1 :])
+    if shape is None:
+        matrix = (lines, *smallest_shape(indices.reshape(1, -1)))
+        shape = shape_of((*batch, *(matrix if axis == -2 else matrix[::-1])), block)
+    sparse_dim = len(batch) + 2 if batch else _flat_sparse_dim(as_shape(shape), dense_shape, lines, block, axis)
+    shape = _sparse_part(shape, sparse_dim, dense_shape)
+    grid = grid_of(shape, block)
+    outer = (*grid[:-2], grid[axis])
+    if (outer != (*batch, lines)) if batch else (math.prod(outer) != lines):
+        raise ValueError(f"indptr of shape {tuple(indptr.shape)} does not fit shape {shape}: it needs one more than {outer} lines")
+    coords = _expanded(indptr, indices, outer)
+    if axis == -2:
+        return SparseTensor(Pattern(coords, shape, block), values)
+    try:
+        by_columns = Pattern(coords, (*shape[:-2], shape[-1], shape[-2]), block and block[::-1])
+    except IndexError:
+        Pattern(coords[[*range(sparse_dim - 2), -1, -2]], shape, block)  # fails too, naming the entry as the caller sees it
+        raise
+    return SparseTensor(by_columns._permuted([*range(sparse_dim - 2), sparse_dim - 1, sparse_dim - 2]), values)
+
+
+def from_csr(
+    indptr: Any, indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, blocksize: Sequence[int] | None = None
+) -> SparseTensor:
+    """A sparse tensor from compressed rows. Columns may be unsorted and may repeat.
+
+    A batch is either torch's `(*batch, rows + 1)` and `(*batch, n)` arrays, or one flat `indptr` over `batch × rows`
+    with a `shape`. With a `blocksize` the arrays are BSR.
+    """
+    return _from_compressed(indptr, indices, values, shape, as_blocksize(blocksize), -2)
+
+
+def from_csc(
+    indptr: Any, indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, blocksize: Sequence[int] | None = None
+) -> SparseTensor:
+    """A sparse tensor from compressed columns; see `from_csr`."""
+    return _from_compressed(indptr, indices, values, shape, as_blocksize(blocksize), -1)

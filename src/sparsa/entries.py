@@ -1,0 +1,179 @@
+"""`Entries`: a pattern and its values. `SparseTensor` adds the operations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import Blocksize, as_tensor
+from sparsa.pattern import Pattern, shape_of
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+VALUE_DTYPES = (
+    torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128,
+    torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool,
+)  # fmt: skip
+
+
+class Entries:
+    """A pattern and its values."""
+
+    _tensor_class: ClassVar[type]  # what operations return; `tensor.py` sets it
+    _pattern: Pattern
+    _values: Tensor
+    _fits = True  # false once a pytree transform has put something else in the place of the values
+
+    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"expected a Pattern, not {type(pattern).__name__}: to build from indices, use from_coo")
+        self._pattern, self._values = pattern, checked_values(pattern, values)
+
+    @property
+    def pattern(self) -> Pattern:
+        """Where the entries are."""
+        if not self._fits:
+            raise ValueError(
+                f"the values no longer fit the {self._pattern.nnz} entries of the pattern, as when torch.vmap maps "
+                "over a SparseTensor: use sparsa.vmap, or map over the values and call with_values inside"
+            )
+        return self._pattern
+
+    @property
+    def values(self) -> Tensor:
+        """The value of each entry, `(nnz, *blocksize, *dense_shape)`, in the order given. It is not a copy."""
+        return self._values
+
+    @property
+    def dense_shape(self) -> torch.Size:
+        """The sizes of the dense dimensions."""
+        return self._values.shape[1 if self.pattern._blocksize is None else 3 :]
+
+    @property
+    def shape(self) -> torch.Size:
+        """The sparse dimensions, then the dense ones."""
+        return torch.Size((*shape_of(self.pattern._grid, self._pattern._blocksize), *self.dense_shape))
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return self.sparse_dim + self.dense_dim
+
+    @property
+    def sparse_dim(self) -> int:
+        """The number of sparse dimensions: the batch, then the matrix."""
+        return self.pattern.sparse_dim
+
+    @property
+    def dense_dim(self) -> int:
+        """The number of dense dimensions."""
+        return len(self.dense_shape)
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries, or of blocks, repeats included."""
+        return self.pattern.nnz
+
+    @property
+    def indices(self) -> Tensor:
+        """A copy of the coordinates, `(sparse_dim, nnz)` in int64."""
+        return self.pattern.indices
+
+    @property
+    def blocksize(self) -> Blocksize:
+        """The height and width of a block, or `None`."""
+        return self._pattern.blocksize
+
+    @property
+    def is_coalesced(self) -> bool:
+        """Whether the entries are known to be sorted, with no repeats."""
+        return self.pattern.is_coalesced
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values."""
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the indices and values are."""
+        return self._values.device
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the values require a gradient."""
+        return self._values.requires_grad
+
+
+def checked_values(pattern: Pattern, values: Any) -> Tensor:
+    """`values`, if they suit `pattern`."""
+    values = values if isinstance(values, Tensor) else as_tensor(values, "values").to(pattern.device)
+    leading = (pattern.nnz, *(pattern._blocksize or ()))
+    if values.shape[: len(leading)] != leading:
+        raise ValueError(f"values of shape {tuple(values.shape)} do not fit {pattern}: their shape must start with {leading}")
+    check_dense(values, "values", pattern.device)
+    return values
+
+
+def check_dense(tensor: Any, name: str, device: torch.device) -> None:
+    """Refuse anything but an ordinary tensor of a supported type on `device`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a dense torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}: convert it with sparsa.from_torch or .to_dense()")
+    if tensor.dtype not in VALUE_DTYPES:
+        raise TypeError(f"{name} has the unsupported dtype {tensor.dtype}: convert it with .to()")
+    check_device(device, tensor.device)
+
+
+def check_device(first: torch.device, second: torch.device) -> None:
+    """Refuse operands on different devices."""
+    if first != second:
+        raise ValueError(f"operands are on different devices, {first} and {second}: move one with .to()")
+
+
+def check_sparse(*operands: Any) -> None:
+    """Refuse anything but sparse tensors on one device."""
+    for operand in operands:
+        if not isinstance(operand, Entries):
+            raise TypeError(f"expected a SparseTensor, not {type(operand).__name__}: see from_dense and from_torch")
+        check_device(operands[0].device, operand.device)
+
+
+def pattern_of(positions: Any) -> Pattern:
+    """The pattern of a sparse tensor, or a pattern itself."""
+    if isinstance(positions, Entries):
+        return positions.pattern
+    if not isinstance(positions, Pattern):
+        raise TypeError(f"expected a SparseTensor or a Pattern, not {type(positions).__name__}")
+    return positions
+
+
+def wrap(pattern: Pattern, values: Tensor) -> SparseTensor:
+    """A sparse tensor from parts that are known to fit."""
+    tensor: Any = object.__new__(Entries._tensor_class)
+    tensor._pattern, tensor._values = pattern, values
+    return tensor
+
+
+lifters: list[Callable] = []  # not empty while `sparsa.vmap` runs
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a public operation, so that `sparsa.vmap` can apply it to a whole batch."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        for lift in lifters[:1]:
+            return lift(call, function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,103 @@
+"""The Matrix Market format."""
+
+import math
+from typing import TextIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.create import from_coo
+from sparsa.io import note
+from sparsa.io.table import Table, write_records
+from sparsa.ops.structure import numbered, unravel
+from sparsa.tensor import SparseTensor
+
+_FIELDS: dict[str, list[type]] = {
+    "real": [np.float64],
+    "double": [np.float64],
+    "integer": [np.int64],
+    "unsigned-integer": [np.int64],
+    "complex": [np.float64, np.float64],
+    "pattern": [],
+}
+_MIRRORS = {"general": None, "symmetric": torch.clone, "skew-symmetric": torch.neg, "hermitian": torch.conj_physical}
+_BANNER = {"object": ["matrix", "vector"], "format": ["coordinate", "array"], "field": [*_FIELDS], "symmetry": [*_MIRRORS]}
+
+
+def _banner(table: Table) -> list[str]:
+    words: list[str] = []
+    while not words and (text := table.file.readline(1000)):
+        table.line, words = table.line + 1, text.lower().split()
+    if len(words) != 5 or words[0].lstrip("%") != "matrixmarket":
+        found = " ".join(words)[:60]
+        raise table.error(f"expected the banner '%%MatrixMarket matrix FORMAT FIELD SYMMETRY' in UTF-8 text, not {found!r}")
+    for word, (name, known) in zip(words[1:], _BANNER.items()):
+        if word not in known:
+            raise table.error(f"unknown {name} {word!r}: expected one of {', '.join(known)}")
+    if words[2:4] == ["array", "pattern"]:
+        raise table.error("an array has no positions to list, so its field cannot be 'pattern'")
+    return words[1:]
+
+
+def _sizes(table: Table, count: int) -> list[int]:
+    words = (table.next_line() or "").split()
+    if len(words) != count or not all(word.removeprefix("+").isdecimal() and int(word) < 2**63 for word in words):
+        raise table.error(f"expected a line of {count} sizes, each from 0 to 2**63 - 1, not {' '.join(words)[:60]!r}")
+    return [int(word) for word in words]
+
+
+def _array_indices(shape: list[int], symmetry: str, count: int) -> Tensor:
+    """Arrays are listed by columns; symmetric ones by the columns of the lower triangle."""
+    if symmetry == "general":
+        return unravel(torch.arange(count), shape[::-1]).flip(0)
+    return torch.triu_indices(shape[0], shape[0], int(symmetry == "skew-symmetric")).flip(0)
+
+
+def _mirrored(indices: Tensor, values: Tensor, shape: list[int], symmetry: str) -> tuple[Tensor, Tensor]:
+    rows, cols = indices
+    if (rows < cols).any() and (rows > cols).any():
+        lower, upper = indices[:, rows > cols], indices[:, rows < cols].flip(0)
+        is_twice = torch.isin(*numbered([lower, upper], shape)[1])
+        if is_twice.any():
+            row, col = (lower[:, is_twice][:, 0] + 1).tolist()
+            raise ValueError(
+                f"a {symmetry} file lists one triangle, but this has both ({row}, {col}) and ({col}, {row}): "
+                "remove one triangle, or write 'general' in the banner on line 1"
+            )
+    if symmetry == "skew-symmetric" and values[rows == cols].any():
+        raise ValueError("a skew-symmetric matrix has a zero diagonal, but this does not: check the banner on line 1")
+    return torch.cat([indices, indices[:, rows != cols].flip(0)], 1), torch.cat([values, _MIRRORS[symmetry](values[rows != cols])])  # type: ignore[misc]
+
+
+def read(file: TextIO) -> SparseTensor:
+    """Every field and symmetry, as coordinates or as an array."""
+    table = Table(file, "%")
+    kind, layout, field, symmetry = _banner(table)
+    dims = 2 if kind == "matrix" else 1
+    sizes = _sizes(table, dims + (layout == "coordinate"))
+    shape = sizes[:dims]
+    if symmetry != "general" and shape != [shape[0]] * 2:
+        raise table.error(f"a {symmetry} matrix must be square, not of shape {tuple(shape)}")
+    if layout == "coordinate":
+        indices, columns = table.records(shape, _FIELDS[field], sizes[-1])
+    else:
+        count = math.prod(shape) if symmetry == "general" else shape[0] * (shape[0] + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+        _, columns = table.records([], _FIELDS[field], count)
+        indices = _array_indices(shape, symmetry, count)
+    values = torch.complex(*columns) if field == "complex" else columns[0] if columns else torch.ones(sizes[-1], dtype=torch.float64)
+    if layout == "array":
+        indices, values = indices[:, values != 0], values[values != 0]
+    if symmetry != "general":
+        indices, values = _mirrored(indices, values, shape, symmetry)
+    return note.restored(from_coo(indices, values, shape), note.parse(table.comments))
+
+
+def write(file: TextIO, A: SparseTensor) -> None:
+    """A general matrix, as coordinates."""
+    if A.ndim != 2:
+        raise ValueError(f"Matrix Market holds one matrix, not shape {tuple(A.shape)}: write a .tns or .npz file")
+    A, comment = note.flattened(A)
+    field = "complex" if A.dtype.is_complex else "real" if A.dtype.is_floating_point else "integer"
+    file.write(f"%%MatrixMarket matrix coordinate {field} general\n% {comment}\n{A.shape[0]} {A.shape[1]} {A.nnz}\n")
+    write_records(file, A, [A.values.real, A.values.imag] if A.dtype.is_complex else [A.values])

@@ -1,0 +1,108 @@
+"""Aggregating features over neighbours, and over the nodes of each graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sparsa import primitives
+from sparsa.arguments import as_indices, broadcast
+from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
+from sparsa.kernels.memory import accumulator
+from sparsa.ops.layout import unblocked
+from sparsa.ops.operands import check_dense_result, for_product
+from sparsa.ops.products import matmul, matmul_labels, refuse_hybrid
+from sparsa.ops.reductions import may_need_gradient, reduction_name
+from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.structure import arange, by_position, expand_ranges, offsets_of
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather, segment_sum
+from sparsa.torch_internals import structural, unwrapped
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def _pick(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows[i, f], f]`. Each spelling has a backward pass without floating-point atomics on its device."""
+    return x.gather(0, rows) if x.is_cpu else x[rows, torch.arange(x.shape[1], device=x.device)]
+
+
+def _extreme(A: SparseTensor, X: Tensor, is_max: bool) -> Tensor:
+    if A.dtype.is_complex:
+        raise TypeError("complex numbers have no order, so reduce must be 'sum' or 'mean'")
+    batch = broadcast(A.shape[:-2], X.shape[:-2])
+    shape = (*batch, A.shape[-2], X.shape[-1])
+    check_dense_result(shape, "select the rows you need first", A, X)
+    A, X = expand(A, *batch, *A.shape[-2:]), X[(None,) * (len(shape) - X.ndim)]
+    pattern, last = A.pattern, len(batch) + 1
+    rows, cols = pattern._key(range(last)), pattern._key([*[d for d in range(len(batch)) if X.shape[d] != 1], last])
+    X, wants_winners = X.reshape(cols[-1], shape[-1]), may_need_gradient(A.values, X) and A.nnz > 0
+    where = pattern._coords, rows, cols, (rows[-1], shape[-1])
+    if not A.nnz:
+        return primitives.spmm(A.values, X, *where[:3], (shape[-1], 1, 0, 1, 1), shape)
+    out, winners = primitives.spmm_extreme(A.values.detach(), X.detach(), *where, is_max, wants_winners)
+    if wants_winners:
+        entries = winners.long().clamp(min=0)
+        sources = gather(torch.arange(cols[-1], device=X.device), pattern._coords, cols)[entries]
+        values = _pick(A.values[:, None], entries.view(-1, 1)).view_as(entries)
+        out = values.masked_fill(winners < 0, 0) * _pick(X, sources).masked_fill(winners < 0, 0)
+    return out.reshape(shape)
+
+
+def _mean(A: SparseTensor, X: Tensor) -> Tensor:
+    if not (A.dtype.is_floating_point or A.dtype.is_complex):
+        raise TypeError(f"mean needs floating-point or complex operands, not {A.dtype}: convert them with .to()")
+    rows = by_position(A.pattern, range(A.sparse_dim - 1))
+    if A.dtype == torch.float16:  # neither the sum nor one over the count need fit in it
+        with torch.autocast(A.device.type, enabled=False):
+            return _mean(wrap(A.pattern, A.values.float()), X.float()).half()
+    total = matmul(A, X)
+    counts = segment_sum(rows.coords.new_ones(A.nnz), *rows).clamp(min=1).view(*A.shape[:-1], 1)
+    return total / counts if total.dtype == accumulator(total.dtype) else (total / counts.float()).to(total.dtype)
+
+
+@operation
+def spmm(A: SparseTensor, X: Tensor, reduce: str = "sum") -> Tensor:
+    """The sum, mean, max or min of `A[i, j] * X[j]` over the stored entries of each row; 0 for an empty row.
+
+    A repeat is a parallel edge. Of entries that tie for the max or min, the first in `A.values` takes the gradient.
+    """
+    check_sparse(A)
+    check_dense(X, "X", A.device)
+    refuse_hybrid("spmm", "bspmm", A)
+    name = reduction_name(reduce, ["sum", "mean", "amax", "amin"])
+    if name == "sum":
+        return matmul(A, X)
+    check_matrix(A, f"spmm with reduce={reduce!r}")
+    matmul_labels(A.shape, X.shape)
+    values, columns = for_product(A.values, X[:, None] if X.ndim == 1 else X)
+    A = unblocked(wrap(A.pattern, values))
+    out = _mean(A, columns) if name == "mean" else _extreme(A, columns, name == "amax")
+    return out[..., 0] if X.ndim == 1 else out
+
+
+@structural
+def _membership(sizes: Any, device: torch.device) -> Pattern:
+    if not isinstance(sizes, Tensor):
+        sizes = [item.pattern.shape[-2] if isinstance(item, Entries) else item for item in sizes]
+    sizes = unwrapped(as_indices(sizes, "sizes")).to(device, torch.int64)
+    if sizes.ndim != 1 or (sizes < 0).any():
+        raise ValueError("sizes must be a list of node counts, none of them negative, or of graphs")
+    graphs, nodes = expand_ranges(offsets_of(sizes)[:-1], sizes)
+    return trusted_pattern(torch.stack([graphs, arange(len(nodes), nodes)]), (len(sizes), len(nodes)), increasing=True)
+
+
+def pool(X: Tensor, sizes: Sequence[int] | Sequence[SparseTensor] | Tensor, reduce: str = "mean") -> Tensor:
+    """The sum, mean, max or min of the node features `X (nodes, F)` over each graph of a `block_diag` batch.
+
+    `sizes` holds the number of nodes in each graph, or the graphs themselves.
+    """
+    check_dense(X, "X", getattr(X, "device", None))  # type: ignore[arg-type]
+    pattern = _membership(sizes, X.device)
+    if X.ndim == 0 or X.shape[-min(X.ndim, 2)] != pattern.nnz:
+        raise ValueError(f"the graphs have {pattern.nnz} nodes in all, but X has shape {tuple(X.shape)}")
+    return spmm(wrap(pattern, X.new_ones(pattern.nnz)), X, reduce)

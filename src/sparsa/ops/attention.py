@@ -1,0 +1,89 @@
+"""Attention over the entries of a sparse mask."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparsa import primitives
+from sparsa.arguments import broadcast
+from sparsa.entries import Entries, check_dense, checked_values, operation, pattern_of, wrap
+from sparsa.kernels.memory import accumulator
+from sparsa.ops.operands import for_product
+from sparsa.ops.sampling import broadcast_pattern
+from sparsa.ops.shape import check_matrix, expand
+from sparsa.pattern import Pattern
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def _check_shapes(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> None:
+    rows, cols = pattern.shape[-2:]
+    fits = min(q.ndim, k.ndim, v.ndim) >= 3 and q.shape[-1] == k.shape[-1]
+    if not (fits and (q.shape[-3], k.shape[-3], v.shape[-3]) == (rows, cols, cols)):
+        raise ValueError(
+            f"attention on shape {tuple(pattern.shape)} needs q (..., {rows}, H, D), k (..., {cols}, H, D) and "
+            f"v (..., {cols}, H, Dv), not {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        )
+
+
+def _bias(A: SparseTensor, heads: int, dtype: torch.dtype) -> Tensor:
+    if not (A.dtype == torch.bool or A.dtype.is_floating_point):
+        raise TypeError(f"a mask must be a Pattern, or hold bools or floats, not {A.dtype}: pass A.pattern for its positions")
+    if tuple(A.dense_shape) not in ((), (1,), (heads,)):
+        raise ValueError(f"a mask may hold a value for each of the {heads} heads, not dense shape {tuple(A.dense_shape)}")
+    values = A.values if A.dense_dim else A.values[..., None]
+    if values.dtype == torch.bool:
+        values = torch.zeros_like(values, dtype=dtype).masked_fill(~values, -math.inf)
+    return values.to(dtype).expand(*values.shape[:-1], heads)
+
+
+@operation
+def attention(
+    A: SparseTensor | Pattern, q: Tensor, k: Tensor, v: Tensor, *,
+    scale: float | None = None, bias: Tensor | None = None, dropout_p: float = 0.0,
+) -> Tensor:  # fmt: skip
+    """`softmax(scale * q · k + bias) @ v` over the stored entries of each row; 0 for a row with none.
+
+    Args:
+        A: Read like torch's `attn_mask`: a `Pattern`; a bool tensor, whose `False` entries are left out; or a float
+            tensor, whose values are added to the scores. It may hold a value for each head. A repeat is a parallel edge.
+        q: Queries, `(..., N, H, D)`.
+        k: Keys, `(..., M, H, D)`.
+        v: Values, `(..., M, H, Dv)`.
+        scale: By default `D ** -0.5`.
+        bias: Added to the scores; shaped like the values of a float `A`.
+        dropout_p: The chance of dropping each weight, drawn from torch's generator.
+    """
+    pattern = pattern_of(A)
+    check_matrix(pattern, "attention")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_dense(x, name, pattern.device)
+    _check_shapes(pattern, q, k, v)
+    q, k, v = for_product(q, k, v)
+    if not q.is_floating_point():
+        raise TypeError(f"attention needs real floating-point q, k and v, not {q.dtype}")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
+    batch = broadcast(pattern.shape[:-2], q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    (heads,), shape = broadcast(q.shape[-2:-1], k.shape[-2:-1], v.shape[-2:-1]), (*batch, *pattern.shape[-2:])
+    masks = [A] if isinstance(A, Entries) else []
+    if bias is not None:
+        masks.append(wrap(pattern, checked_values(pattern, bias)))
+    biases = [_bias(expand(mask, *shape, *mask.dense_shape), heads, accumulator(q.dtype)) for mask in masks]  # type: ignore[arg-type]
+    pattern, block = broadcast_pattern(pattern, shape), pattern._blocksize or ()
+    rows, cols = (pattern._key([*range(len(batch)), dim]) for dim in (-2, -1))
+    q, k, v = (
+        x.expand(*batch, x.shape[-3], heads, x.shape[-1]).reshape(key[-1], *inside, heads, x.shape[-1])
+        for x, key, inside in ((q, rows, block[:1]), (k, cols, block[1:]), (v, cols, block[1:]))
+    )
+    keep = None
+    if dropout_p:
+        keep = torch.nn.functional.dropout(q.new_ones(pattern.nnz, *block, heads, dtype=accumulator(q.dtype)), dropout_p)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    out = primitives.attention(q, k, v, sum(biases[1:], biases[0]) if biases else None, keep, pattern._coords, rows, cols, scale)
+    return out.reshape(*shape[:-1], heads, v.shape[-1])

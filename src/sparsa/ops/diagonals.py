@@ -1,0 +1,96 @@
+"""Diagonals of products, computed without the products."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import broadcast
+from sparsa.entries import Entries, check_dense, check_sparse, operation
+from sparsa.ops.contraction import Labels, contract
+from sparsa.ops.general import contract_any, product_operands
+from sparsa.ops.indexing import indexed
+from sparsa.ops.layout import unblocked
+from sparsa.ops.operands import check_dense_result, for_product
+from sparsa.ops.products import batch_labels, matmul_labels, refuse_hybrid
+from sparsa.ops.sparse_contraction import contract_sparse
+from sparsa.ops.triangles import diagonal_pattern
+from sparsa.pattern import Pattern
+from sparsa.torch_internals import untraced
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+_PAIRS_AT_ONCE = 1 << 24
+
+
+def _rows(x: Any, part: slice, dim: int) -> Any:
+    """A slice of dimension -2 or -1."""
+    if part.stop - part.start == x.shape[dim]:
+        return x
+    index = (..., part, *[slice(None)] * (-1 - dim))
+    return indexed(x, index) if isinstance(x, Entries) else x[index]  # type: ignore[arg-type]
+
+
+def _checked(name: str, *operands: Any) -> tuple[tuple[int, ...], list[Labels]]:
+    """The shape of the diagonal, and the batch labels of each operand."""
+    refuse_hybrid(name, "a loop", *operands)
+    for left, right in zip(operands, operands[1:]):
+        if min(left.ndim, right.ndim) < 2:
+            raise ValueError(f"{name} needs matrices, not shapes {tuple(left.shape)} and {tuple(right.shape)}")
+        matmul_labels(left.shape, right.shape)
+    batch = broadcast(*[operand.shape[:-2] for operand in operands])
+    shape = (*batch, min(operands[0].shape[-2], operands[-1].shape[-1]))
+    check_dense_result(shape, "select the rows you need first", *operands)
+    return shape, [batch_labels(operand.shape[:-2], batch, str(n)) for n, operand in enumerate(operands)]
+
+
+def _diagonal_mask(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
+    return diagonal_pattern((*shape, shape[-1]), pattern.device)
+
+
+@operation
+def matmul_diag(a: Any, b: Any) -> Tensor:
+    """The diagonal of `a @ b` for sparse or dense matrices, as a dense tensor `(*batch, length)`."""
+    a, b = product_operands(a, b)
+    shape, (a_batch, b_batch) = _checked("matmul_diag", a, b)
+    a, b, batch = _rows(a, slice(0, shape[-1]), -2), _rows(b, slice(0, shape[-1]), -1), range(1 - len(shape), 0)
+    if isinstance(a, Entries) and isinstance(b, Entries):
+        mask = a.pattern._derive(_diagonal_mask, shape)
+        product = contract_sparse(a, (*a_batch, "i", "k"), b, (*b_batch, "k", "j"), (*batch, "i", "j"), mask)  # type: ignore[arg-type]
+        return product.values.view(shape)
+    if isinstance(a, Entries) or isinstance(b, Entries):
+        a, b = (unblocked(x) if isinstance(x, Entries) else x for x in (a, b))  # type: ignore[arg-type]
+        return contract_any(a, (*a_batch, "i", "k"), b, (*b_batch, "k", "i"), (*batch, "i"))
+    return (a * b.mT).sum(-1, dtype=a.dtype)
+
+
+def _row_ranges(left: Pattern, right: Pattern, shape: tuple[int, ...]) -> list[slice]:
+    """Runs of the diagonal that each pair up a bounded number of entries."""
+    counts = [
+        pattern._plans().groups(pattern._key([*range(pattern.sparse_dim - 2), dim])).lengths.long().view(*pattern._grid[:-2], shape[-1])
+        for pattern, dim in ((left, -2), (right, -1))
+    ]
+    pairs = (counts[0] * counts[1]).reshape(math.prod(broadcast(*(count.shape[:-1] for count in counts))), shape[-1]).sum(0)
+    stops = ((pairs.cumsum(0) - pairs) // _PAIRS_AT_ONCE).unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+    return [slice(start, stop) for start, stop in zip([0, *stops], stops)] or [slice(0, 0)]
+
+
+@operation
+@untraced
+def bilinear_diag(S1: SparseTensor, D: Tensor, S2: SparseTensor) -> Tensor:
+    """The diagonal of `S1 @ D @ S2`, as a dense tensor. It reads only the elements of `D` that contribute."""
+    check_sparse(S1, S2)
+    check_dense(D, "D", S1.device)
+    S1, D, S2 = for_product(S1, D, S2)
+    shape, (left, middle, right) = _checked("bilinear_diag", S1, D, S2)
+    S1, S2 = unblocked(_rows(S1, slice(0, shape[-1]), -2)), unblocked(_rows(S2, slice(0, shape[-1]), -1))
+    batch, parts = range(1 - len(shape), 0), []
+    labels = (*[label for label in batch if label in left + right], "i", "j", "k")
+    for part in S1.pattern._derive(_row_ranges, shape, others=[S2.pattern]):
+        pairs = contract_sparse(_rows(S1, part, -2), (*left, "i", "j"), _rows(S2, part, -1), (*right, "k", "i"), labels)
+        parts.append(contract(pairs, labels, D, (*middle, "j", "k"), (*batch, "i")))
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -1,0 +1,100 @@
+"""`einsum` over any mix of sparse and dense operands, as a sequence of pairwise contractions."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+
+from sparsa.entries import Entries, check_dense, check_device, operation, wrap
+from sparsa.ops.arithmetic import mul
+from sparsa.ops.contraction import Labels, contract, contract_to_hybrid, sample
+from sparsa.ops.einsum_plan import Operand, Step, parse, plan
+from sparsa.ops.general import dense_einsum, in_order
+from sparsa.ops.layout import to_dense, with_dense_dim
+from sparsa.ops.operands import for_product
+from sparsa.ops.reductions import REDUCTIONS
+from sparsa.ops.shape import permute
+from sparsa.ops.sparse_contraction import contract_sparse
+from sparsa.ops.triangles import diagonal
+from sparsa.torch_internals import untraced
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+Labelled = tuple[Any, Labels]
+
+
+def _without_repeated_labels(x: Any, labels: Labels) -> Labelled:
+    while len(set(labels)) < len(labels):
+        label = next(label for label in labels if labels.count(label) > 1)
+        pair = [dim for dim, other in enumerate(labels) if other == label][:2]
+        rest = [dim for dim in range(len(labels)) if dim not in pair]
+        x = diagonal(permute(with_dense_dim(x, 0), rest + pair)) if isinstance(x, Entries) else x.diagonal(0, *pair)  # type: ignore[arg-type]
+        labels = (*[labels[dim] for dim in rest], label)
+    return x, labels
+
+
+def _summed(x: Any, labels: Labels, kept: Labels, sparse: bool) -> Labelled:
+    dims = [dim for dim, label in enumerate(labels) if label not in kept]
+    if dims:
+        x = REDUCTIONS["sum"](x, dims, sparse=sparse, dtype=x.dtype) if isinstance(x, Entries) else x.sum(dims, dtype=x.dtype)
+    return x, tuple([label for label in labels if label in kept])
+
+
+def _sampled(step: Step, S: SparseTensor, labels: Labels, x: Labelled, y: Labelled) -> SparseTensor:
+    """`S * Σ x * y`, with new dense dimensions for the labels that `S` lacks."""
+    values = sample(S.pattern, step.labels, *x, *y)
+    return wrap(S.pattern, S.values[(..., *[None] * (len(step.labels) - len(labels)))] * values)
+
+
+def _run(step: Step, operands: list[Labelled]) -> Any:
+    (a, a_labels), (b, b_labels) = operands[:2]
+    if step.kind == "sampled":
+        return _sampled(step, a, a_labels, *operands[1:])
+    if step.kind == "dense":
+        return dense_einsum(step.labels, *operands)
+    if step.kind == "sparse":
+        return contract_sparse(with_dense_dim(a, 0), a_labels, with_dense_dim(b, 0), b_labels, step.labels)
+    if step.kind == "scaled":
+        present = tuple([label for label in a_labels if label in b_labels])
+        return mul(a, dense_einsum(present, operands[1])[tuple([slice(None) if n in present else None for n in a_labels])])
+    if step.kind == "hybrid":
+        return contract_to_hybrid(a, a_labels, b, b_labels, step.labels)[0]
+    return contract(a, a_labels, b, b_labels, step.labels)
+
+
+def _describe(x: Any, labels: Labels) -> Operand:
+    if isinstance(x, Entries):
+        # Rounded, so that patterns of like size share a plan.
+        return Operand(labels, x.sparse_dim, 1 << (x.nnz * math.prod(x.blocksize or ())).bit_length())
+    return Operand(labels, None, 0)
+
+
+@operation
+@untraced
+def einsum(equation: str, *operands: Any, sparse: bool | None = None) -> Any:
+    """`torch.einsum` for any mix of sparse and dense operands, in the order that costs least given their sparsity.
+
+    The result is sparse if it keeps every sparse dimension of some operand, or is a product of sparse operands alone
+    with a dimension left; otherwise it is dense. `sparse=True` or `False` overrides that.
+    """
+    operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], (list, tuple)) else operands
+    if not operands:
+        raise ValueError("einsum needs at least one operand")
+    for position, operand in enumerate(operands):
+        if not isinstance(operand, Entries):
+            check_dense(operand, f"operand {position}", getattr(operand, "device", None))  # type: ignore[arg-type]
+        check_device(operands[0].device, operand.device)
+    all_labels, out_labels, sizes = parse(equation, tuple([operand.shape for operand in operands]))
+    labelled = [_without_repeated_labels(x, labels) for x, labels in zip(for_product(*operands), all_labels)]
+    steps, is_sparse = plan(tuple([_describe(*operand) for operand in labelled]), out_labels, sizes, sparse)
+    for step in steps:
+        result = _run(step, [labelled[n] for n in step.inputs]), step.labels
+        labelled = [*(operand for n, operand in enumerate(labelled) if n not in step.inputs), result]
+    result, labels = _summed(*labelled[0], out_labels, is_sparse)
+    if isinstance(result, Entries):
+        if is_sparse:
+            return in_order(result, labels, out_labels)  # type: ignore[arg-type]
+        result = to_dense(result)  # type: ignore[arg-type]
+    return result if labels == out_labels else result.permute([labels.index(label) for label in out_labels])

@@ -1,0 +1,80 @@
+"""Functions of each element that keep zero at zero."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sparsa.entries import checked_values, operation, wrap
+from sparsa.errors import SparseEfficiencyError
+from sparsa.ops.layout import without_repeats
+from sparsa.torch_internals import structural, unwrapped
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+LINEAR = "neg conj conj_physical real imag deg2rad rad2deg".split()
+KEEP_ZERO = """abs angle asin asinh atan atanh ceil erf erfinv expm1 floor frac isinf isnan log1p relu round sgn sign
+    signbit sin sinh sqrt square tan tanh trunc""".split()
+ACTIVATIONS = "celu elu gelu hardshrink hardswish leaky_relu mish relu6 selu silu softshrink softsign".split()
+DEPEND_ON_ARGUMENTS = "clamp clamp_max clamp_min nan_to_num".split()
+FILL = "acos cos cosh erfc exp exp2 isfinite log log10 log2 logical_not reciprocal rsqrt sigmoid".split()
+
+
+def fills_in(what: str) -> SparseEfficiencyError:
+    """The error for an operation that is not zero where nothing is stored."""
+    return SparseEfficiencyError(
+        f"{what} is not zero where nothing is stored, so it would fill the tensor in: apply it to A.to_dense(), "
+        "or to the stored entries alone with A.with_values(f(A.values))"
+    )
+
+
+@structural
+def check_keeps_zero(what: str, function: Callable[[Tensor], Tensor], like: Tensor, shape: tuple[int, ...] = ()) -> None:
+    """Refuse a function that is not zero at zero."""
+    if unwrapped(function(torch.zeros(shape, dtype=like.dtype, device=like.device))).any():
+        raise fills_in(what)
+
+
+def _nonlinear(A: SparseTensor, function: Callable[[Tensor], Tensor]) -> SparseTensor:
+    A = without_repeats(A)
+    return wrap(A.pattern, checked_values(A.pattern, function(A.values)))
+
+
+@operation
+def apply(A: SparseTensor, function: Callable[[Tensor], Tensor]) -> SparseTensor:
+    """`function` of each element, once repeats are merged. It must keep zero at zero."""
+    check_keeps_zero(getattr(function, "__name__", "the function"), function, A.values)
+    return _nonlinear(A, function)
+
+
+def _define(name: str) -> Callable[..., SparseTensor]:
+    dense = getattr(functional if name in ACTIVATIONS or name == "relu" else torch, name)
+
+    def function(A: SparseTensor, *args: Any, **kwargs: Any) -> SparseTensor:
+        if name in FILL:
+            raise fills_in(name)
+        if name in LINEAR:
+            return wrap(A.pattern, dense(A.values))
+        if name in DEPEND_ON_ARGUMENTS:
+            if any(isinstance(bound, Tensor) and bound.ndim for bound in (*args, *kwargs.values())):
+                raise TypeError(f"{name} takes numbers here: for a bound on each element, use maximum and minimum")
+            check_keeps_zero(name, lambda zero: dense(zero, *args, **kwargs), A.values)
+        return _nonlinear(A, lambda values: dense(values, *args, **kwargs))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Refused: `{name}` would fill the tensor in." if name in FILL else f"`{name}` of each element."
+    return operation(function)
+
+
+FUNCTIONS = {name: _define(name) for name in LINEAR + KEEP_ZERO + ACTIVATIONS + DEPEND_ON_ARGUMENTS + FILL}
+
+
+@operation
+def dropout(A: SparseTensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> SparseTensor:
+    """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`."""
+    return _nonlinear(A, lambda values: functional.dropout(values, p, training)) if training else A

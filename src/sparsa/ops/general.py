@@ -1,0 +1,143 @@
+"""One contraction for any two operands, and `dot_general` on top of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import as_integers, broadcast
+from sparsa.entries import Entries, check_dense, check_device, operation, pattern_of, wrap
+from sparsa.ops.contraction import Labels, contract, contract_to_hybrid, sample
+from sparsa.ops.layout import coalesce, coalesced_pattern, unblocked_pattern, with_dense_dim
+from sparsa.ops.operands import cached_on_shapes, for_product
+from sparsa.ops.sampling import broadcast_pattern
+from sparsa.ops.shape import permute
+from sparsa.ops.sparse_contraction import contract_sparse
+from sparsa.pattern import Pattern
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def product_operands(a: Any, b: Any) -> Sequence[Any]:
+    """Two sparse or dense operands, checked, in the type of their product."""
+    for name, operand, other in (("the first operand", a, b), ("the second operand", b, a)):
+        if not isinstance(operand, Entries):
+            check_dense(operand, name, getattr(other if isinstance(other, (Entries, Tensor)) else operand, "device", None))  # type: ignore[arg-type]
+    check_device(a.device, b.device)
+    return for_product(a, b)
+
+
+def in_order(A: SparseTensor, labels: Labels, wanted: Labels) -> SparseTensor:
+    """`A` with its labelled dimensions in the order `wanted`."""
+    return A if labels == wanted else permute(A, [labels.index(label) for label in wanted])
+
+
+def mask_pattern(mask: SparseTensor | Pattern, shape: Sequence[int], device: torch.device) -> Pattern:
+    """The positions of a mask, each once, broadcast to `shape`."""
+    pattern = pattern_of(mask)
+    check_device(device, pattern.device)
+    if broadcast(pattern.shape, shape) != tuple(shape):
+        raise ValueError(f"a mask of sparse shape {tuple(pattern.shape)} does not fit a result of shape {tuple(shape)}")
+    return coalesced_pattern(broadcast_pattern(pattern, tuple(shape)))
+
+
+def dense_einsum(out_labels: Labels, *operands: tuple[Tensor, Labels]) -> Tensor:
+    """`torch.einsum` with labels of any kind."""
+    names = list(dict.fromkeys([label for _, labels in operands for label in labels]))
+    parts = [part for x, labels in operands for part in (x, [names.index(label) for label in labels])]
+    return torch.einsum(*parts, [names.index(label) for label in out_labels])
+
+
+def contract_any(
+    a: Any, a_labels: Labels, b: Any, b_labels: Labels, out_labels: Labels, sparse: bool = False, mask: Any = None
+) -> Any:
+    """`Σ a * b`: sparse if both operands are, if `sparse` is set, or at the positions of `mask`; else dense."""
+    if isinstance(b, Entries) and not isinstance(a, Entries):
+        a, a_labels, b, b_labels = b, b_labels, a, a_labels
+    if mask is not None:
+        sizes = dict(zip(a_labels + b_labels, (*a.shape, *b.shape)))
+        dense_dim = mask.dense_dim if isinstance(mask, Entries) else 0
+        if dense_dim:
+            mask = with_dense_dim(mask, 0)
+        mask = mask_pattern(mask, [sizes[label] for label in out_labels], a.device)
+    if isinstance(b, Entries):
+        return contract_sparse(with_dense_dim(a, 0), a_labels, with_dense_dim(b, 0), b_labels, out_labels, mask)  # type: ignore[arg-type]
+    if not isinstance(a, Entries):
+        if mask is not None:
+            mask = unblocked_pattern(mask)
+            return wrap(mask, sample(mask, out_labels, a, a_labels, b, b_labels))
+        if sparse:
+            raise ValueError("sparse=True needs a sparse operand or a mask: convert the result with from_dense")
+        return dense_einsum(out_labels, (a, a_labels), (b, b_labels))
+    if not sparse and mask is None:
+        return contract(a, a_labels, b, b_labels, out_labels)  # type: ignore[arg-type]
+    hybrid, labels = contract_to_hybrid(a, a_labels, b, b_labels, out_labels)  # type: ignore[arg-type]
+    result = coalesce(in_order(with_dense_dim(hybrid, 0), labels, out_labels))
+    if mask is None:
+        return result
+    mask = coalesced_pattern(unblocked_pattern(mask))
+    ones = result.values.new_ones(mask.nnz)
+    return contract_sparse(wrap(mask, ones), out_labels, result, out_labels, out_labels, mask)
+
+
+def parse_dimension_numbers(dimension_numbers: Any, a_ndim: int, b_ndim: int) -> list[list[int]]:
+    """The contracted dimensions of each operand, then the batch dimensions of each, checked."""
+    try:
+        (contract_a, contract_b), (batch_a, batch_b) = dimension_numbers
+    except (TypeError, ValueError):
+        raise ValueError(f"dimension_numbers must be ((contract_a, contract_b), (batch_a, batch_b)), not {dimension_numbers!r}") from None
+    parts = [list(as_integers(part, "dimension numbers")) for part in (contract_a, contract_b, batch_a, batch_b)]
+    for side, (name, ndim) in enumerate((("first", a_ndim), ("second", b_ndim))):
+        seen = []
+        for part in parts[side::2]:
+            for position, axis in enumerate(part):
+                if not -ndim <= axis < ndim:
+                    raise IndexError(f"axis {axis} is out of range for the {name} operand, which has {ndim} dimensions")
+                part[position] = axis % ndim
+                if part[position] in seen:
+                    raise ValueError(f"axis {axis} of the {name} operand appears twice in the dimension numbers")
+                seen.append(part[position])
+    for kind, first, second in (("contracted", *parts[:2]), ("batch", *parts[2:])):
+        if len(first) != len(second):
+            raise ValueError(f"the operands need equally many {kind} axes, not {tuple(first)} and {tuple(second)}")
+    return parts
+
+
+@cached_on_shapes
+def dot_general_labels(a_shape: Sequence[int], b_shape: Sequence[int], dimension_numbers: Any) -> tuple[Labels, Labels, Labels]:
+    """The labels of the operands and the result of `dot_general`."""
+    contract_a, contract_b, batch_a, batch_b = parse_dimension_numbers(dimension_numbers, len(a_shape), len(b_shape))
+    partners = dict(zip(contract_b + batch_b, contract_a + batch_a))
+    for second, first in partners.items():
+        if a_shape[first] != b_shape[second]:
+            raise ValueError(
+                f"axis {first} of shape {tuple(a_shape)} is paired with axis {second} of shape {tuple(b_shape)}, "
+                f"but their sizes are {a_shape[first]} and {b_shape[second]}"
+            )
+    b_labels = tuple([partners.get(axis, len(a_shape) + axis) for axis in range(len(b_shape))])
+    free = [axis for axis in range(len(a_shape)) if axis not in contract_a + batch_a]
+    return tuple(range(len(a_shape))), b_labels, (*batch_a, *free, *[label for label in b_labels if label >= len(a_shape)])
+
+
+@operation
+def dot_general(a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False, mask: Any = None) -> Any:
+    """Contract any dimensions of two operands, as `jax.lax.dot_general` does.
+
+    `dimension_numbers` is `((contract_a, contract_b), (batch_a, batch_b))`. The result has the batch dimensions,
+    then the free ones of `a`, then those of `b`. It is sparse when both operands are or with `sparse=True`.
+    With `mask`, it holds just the mask's positions.
+    """
+    a, b = product_operands(a, b)
+    a_labels, b_labels, out_labels = dot_general_labels(a.shape, b.shape, dimension_numbers)
+    return contract_any(a, a_labels, b, b_labels, out_labels, sparse, mask)
+
+
+@operation
+def labelled_product(a: Any, b: Any, labels: tuple[Labels, Labels, Labels], sparse: bool, mask: Any) -> Any:
+    """`contract_any` on unchecked operands, in a form that `vmap` can nest."""
+    a, b = product_operands(a, b)
+    return contract_any(a, labels[0], b, labels[1], labels[2], sparse, mask)

@@ -1,0 +1,119 @@
+"""Tensors made of several others. Entries keep their order and their repeats."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from sparsa.arguments import as_dim, as_shape
+from sparsa.entries import Entries, check_sparse, operation, wrap
+from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import index_dtype
+from sparsa.kernels.plans import take
+from sparsa.ops.derive import resize
+from sparsa.ops.layout import alike, unblocked
+from sparsa.ops.operands import promoted
+from sparsa.ops.shape import check_matrix, unsqueeze, value_dim
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.torch_internals import structural
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def _prepared(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
+    """The items, checked, with one dtype and one way of holding their values."""
+    items = list(items)
+    if not items:
+        raise ValueError(f"{name} needs at least one tensor")
+    check_sparse(items[0])
+    kinds = {
+        (type(item), item._values.dtype, item._values.device, item._values.ndim, len(item.pattern._axes), item._pattern._blocksize)
+        if isinstance(item, Entries) else None
+        for item in items
+    }  # fmt: skip
+    if len(kinds) == 1:
+        return items
+    check_sparse(*items)
+    for item in items:
+        if item.ndim != items[0].ndim:
+            raise ValueError(f"{name} needs tensors of one rank, not {tuple(items[0].shape)} and {tuple(item.shape)}")
+    return alike(promoted(*items))
+
+
+def _check_shapes(items: Sequence[SparseTensor], free: Sequence[int], problem: str) -> None:
+    """Refuse items whose sizes differ outside the dimensions `free`."""
+    for grid, inner in {(item._pattern._grid, item._values.shape[1:]) for item in items}:
+        sizes = (*grid, *inner[len(inner) - items[0].dense_dim :])
+        first = (*items[0]._pattern._grid, *items[0].dense_shape)
+        if any(size != first[dim] and dim not in free for dim, size in enumerate(sizes)):
+            other = next(item for item in items if (item._pattern._grid, item._values.shape[1:]) == (grid, inner))
+            raise ValueError(f"shapes {tuple(items[0].shape)} and {tuple(other.shape)} differ: {problem}")
+
+
+@structural
+def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | None = None) -> Pattern:
+    """The entries of all patterns, laid end to end along the `summed` dimensions or along a new one."""
+    first, sizes = patterns[0], list(zip(*(pattern._grid for pattern in patterns)))
+    grid = list(as_shape([sum(along) if dim in summed else max(along) for dim, along in enumerate(sizes)]))
+    in_order = tuple(range(len(grid)))
+    coords = torch.cat([p._coords if p._axes == in_order else p._columns() for p in patterns], 1)
+    coords = coords.to(index_dtype(max(grid, default=0)))
+    if summed or new_dim is not None:
+        ends = itertools.accumulate((pattern._coords.shape[1] for pattern in patterns), initial=0)
+        owners, _ = backend(coords).expand_ranges(None, torch.tensor(list(ends), device=coords.device))
+        for dim in summed:
+            coords[dim] += take(coords.new_tensor(list(itertools.accumulate(sizes[dim], initial=0))), owners)
+        if new_dim is not None:
+            coords = torch.cat([coords[:new_dim], owners[None], coords[new_dim:]])
+            grid.insert(new_dim, len(patterns))
+    return trusted_pattern(coords, grid, first._blocksize)
+
+
+def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | None = None) -> SparseTensor:
+    return wrap(_joined([item._pattern for item in items], summed, new_dim), torch.cat([item._values for item in items]))
+
+
+@operation
+def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
+    """The tensors end to end along an existing dimension."""
+    items = _prepared(items, "cat")
+    dim = as_dim(dim, items[0].ndim)
+    _check_shapes(items, [dim], f"cat needs them equal outside dimension {dim}")
+    if dim < items[0].sparse_dim:
+        return _join(items, [dim])
+    axis = value_dim(items[0], dim)
+    if all(item.pattern._is(items[0].pattern) for item in items):
+        return wrap(items[0].pattern, torch.cat([item.values for item in items], axis))
+    ends, later = list(itertools.accumulate([item.shape[dim] for item in items])), (0, 0) * (items[0].ndim - dim - 1)
+    paddings = [(*later, end - item.shape[dim], ends[-1] - end) for item, end in zip(items, ends)]
+    return _join([wrap(item.pattern, torch.nn.functional.pad(item.values, p)) for item, p in zip(items, paddings)], [])
+
+
+@operation
+def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> SparseTensor:
+    """The tensors along a new dimension. They may hold any number of entries; with `pad`, their shapes may differ too."""
+    items = _prepared(items, "stack")
+    dim, split = as_dim(dim, items[0].ndim + 1), items[0].sparse_dim
+    if not pad:
+        _check_shapes(items, [], "pad them to the largest with stack(items, pad=True), or join graphs with block_diag")
+    elif dim > split or len({item._values.shape[1:] for item in items}) > 1:
+        largest = [max(sizes) for sizes in zip(*[item.shape for item in items])]
+        items = [resize(item, largest) for item in items]
+    if dim > split:
+        return cat([unsqueeze(item, dim) for item in items], dim)
+    return _join([unblocked(item) for item in items] if items[0].blocksize and dim > split - 2 else items, [], dim)
+
+
+@operation
+def block_diag(items: Iterable[SparseTensor]) -> SparseTensor:
+    """The matrices along the diagonal of one large matrix. This batches graphs of different sizes."""
+    items = _prepared(items, "block_diag")
+    check_matrix(items[0], "block_diag")
+    matrix = [items[0].sparse_dim - 2, items[0].sparse_dim - 1]
+    if items[0].ndim > 2:
+        _check_shapes(items, matrix, "block_diag needs equal batch and dense dimensions")
+    return _join(items, matrix)

@@ -1,0 +1,69 @@
+"""The Kronecker product."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import as_shape, broadcast
+from sparsa.entries import check_sparse, operation, wrap
+from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.plans import plans_of, take
+from sparsa.ops.layout import coalesce, unblocked
+from sparsa.ops.operands import promoted
+from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.structure import IndexMap, expand_ranges, index_map, numbered, occupied
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather
+from sparsa.torch_internals import structural
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+_LARGEST_KEPT = 1 << 22  # entries; a larger pattern would far outweigh the two that keep it alive
+
+
+def _occupied_rows(pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:
+    """The batch coordinates of each row with entries, where they start, and how many there are."""
+    rows, ids = occupied(pattern, range(pattern.sparse_dim - 1))
+    groups = plans_of(ids.coords).groups(ids.key)
+    return rows._coords[:-1], groups.indptr[:-1], groups.lengths
+
+
+@structural
+def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
+    """Pairs of entries come out sorted: for each row of `a`, each row of `b`, each entry of one, each of the other."""
+    grid = as_shape((*a._grid[:-2], a._grid[-2] * b._grid[-2], a._grid[-1] * b._grid[-1]))
+    (a_batch, a_starts, a_lengths), (b_batch, b_starts, b_lengths) = _occupied_rows(a), _occupied_rows(b)
+    _, (a_items, b_items) = numbered([a_batch, b_batch], grid[:-2])
+    first, last = (torch.searchsorted(b_items, a_items, right=right, out_int32=b_starts.itemsize == 4) for right in (False, True))
+    a_rows, b_rows = expand_ranges(first, last - first)
+    owners, a_entries = expand_ranges(take(a_starts, a_rows), take(a_lengths, a_rows))
+    b_rows = take(b_rows, owners)
+    del a_rows, owners
+    owners, b_entries = expand_ranges(take(b_starts, b_rows), take(b_lengths, b_rows))
+    a_entries = take(a_entries, owners)
+    del b_rows, owners
+    coords = empty((len(grid), len(a_entries)), a_entries, index_dtype(max(grid)))
+    for dim in range(len(grid)):
+        coords[dim] = take(a._columns([dim])[0], a_entries)
+        if dim >= len(grid) - 2:
+            coords[dim].mul_(b._grid[dim]).add_(take(b._columns([dim])[0], b_entries))
+    return trusted_pattern(coords, grid, increasing=True), index_map(a_entries, a.nnz), index_map(b_entries, b.nnz)
+
+
+@operation
+def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
+    """The Kronecker product of each pair of matrices, coalesced. Batch and dense dimensions broadcast."""
+    check_sparse(A, B)
+    check_matrix(A, "kron")
+    check_matrix(B, "kron")
+    batch, dense = broadcast(A.pattern.shape[:-2], B.pattern.shape[:-2]), broadcast(A.dense_shape, B.dense_shape)
+    A, B = (coalesce(expand(unblocked(X), *batch, *X.shape[X.sparse_dim - 2 :])) for X in promoted(A, B))
+    is_small = A.nnz * B.nnz <= _LARGEST_KEPT * math.prod(batch)
+    pattern, from_a, from_b = A.pattern._derive(_pairs, others=[B.pattern]) if is_small else _pairs(A.pattern, B.pattern)
+    a, b = (X.values[(slice(None),) + (None,) * (len(dense) - X.dense_dim)] for X in (A, B))
+    return wrap(pattern, gather(a, *from_a) * gather(b, *from_b))

@@ -1,0 +1,162 @@
+"""Other ways to hold the same tensor: sorted, in blocks, or with more or fewer dense dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import Blocksize, as_blocksize
+from sparsa.entries import operation, wrap
+from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import empty, index_dtype, require_room
+from sparsa.ops.structure import IndexMap, arange, index_map, occupied, ranked, unravel
+from sparsa.pattern import Pattern, grid_of, trusted_pattern
+from sparsa.primitives import gather, segment_sum
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def _sorting(pattern: Pattern) -> tuple[Pattern, IndexMap | None, IndexMap | None]:
+    coords, order, ranks = backend(pattern._coords).sort(pattern._columns(), pattern._grid)
+    return (
+        trusted_pattern(coords, pattern._grid, pattern._blocksize, increasing=True),
+        None if order is None else index_map(order, pattern.nnz, distinct=True),
+        None if ranks is None else index_map(ranks, coords.shape[1]),
+    )
+
+
+def coalesced_pattern(pattern: Pattern) -> Pattern:
+    """`pattern` sorted, with no repeats."""
+    return pattern if pattern.is_coalesced else pattern._derive(_sorting)[0]
+
+
+def has_repeats(pattern: Pattern) -> bool:
+    """Whether some coordinate is stored twice."""
+    return not pattern._increasing and pattern._derive(_sorting)[2] is not None
+
+
+@operation
+def coalesce(A: SparseTensor) -> SparseTensor:
+    """Sort the entries by their coordinates and add up repeats. Stored zeros stay."""
+    if A.is_coalesced:
+        return A
+    pattern, order, ranks = A.pattern._derive(_sorting)
+    values = A.values if order is None else gather(A.values, *order)
+    return wrap(pattern, values if ranks is None else segment_sum(values, *ranks))
+
+
+def without_repeats(A: SparseTensor) -> SparseTensor:
+    """`A` as it is, unless it has repeats to merge."""
+    return coalesce(A) if has_repeats(A.pattern) else A
+
+
+def _refined(pattern: Pattern, sizes: tuple[int, ...], into_blocks: bool) -> Pattern:
+    """An entry for each element of each entry: of its block, or of dense dimensions of `sizes`."""
+    dims, each = pattern.sparse_dim, math.prod(sizes)
+    grid = tuple(pattern.shape) if into_blocks else (*pattern._grid, *sizes)
+    coords = empty((len(grid), pattern.nnz, each), pattern._coords, index_dtype(max(grid)))
+    coords[:dims] = pattern._columns()[:, :, None]
+    inner = unravel(arange(each, coords), sizes)[:, None]
+    if into_blocks:
+        coords[-2:].mul_(coords.new_tensor(sizes)[:, None, None]).add_(inner)
+    else:
+        coords[dims:] = inner
+    return trusted_pattern(coords.flatten(1), grid)
+
+
+def unblocked_pattern(pattern: Pattern) -> Pattern:
+    """`pattern` with an entry for each element of each block."""
+    return pattern if pattern._blocksize is None else pattern._derive(_refined, pattern._blocksize, True)
+
+
+def unblocked(A: SparseTensor) -> SparseTensor:
+    """`A` with an entry for each element of each block, in the order of its values."""
+    return A if A.blocksize is None else wrap(unblocked_pattern(A.pattern), A.values.flatten(0, 2))
+
+
+def in_blocks_of(pattern: Pattern, values: Tensor) -> SparseTensor:
+    """The tensor on `pattern` with the values of its unblocked form."""
+    block = pattern._blocksize
+    return wrap(pattern, values if block is None else values.reshape(pattern.nnz, *block, *values.shape[1:]))
+
+
+def _blocking(pattern: Pattern, block: tuple[int, int]) -> tuple[Pattern, IndexMap]:
+    grid, coords = grid_of(pattern._grid, block), pattern._columns().clone()
+    sizes = coords.new_tensor(block)[:, None]
+    inner = coords[-2:] % sizes
+    coords[-2:] //= sizes
+    blocks, ranks = ranked(coords, grid)
+    places = (ranks.long() * block[0] + inner[0]) * block[1] + inner[1]
+    count = blocks.shape[1] * block[0] * block[1]
+    return trusted_pattern(blocks, grid, block, increasing=True), index_map(places, count, pattern._increasing)
+
+
+@operation
+def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> SparseTensor:
+    """The same tensor in blocks of `(r, c)`, filled out with stored zeros, or with `None` in single entries."""
+    block: Blocksize = as_blocksize(blocksize)
+    if block == A.blocksize:
+        return A
+    A = unblocked(A)
+    if block is None:
+        return A
+    pattern, places = A.pattern._derive(_blocking, block)
+    return in_blocks_of(pattern, segment_sum(A.values, *places))
+
+
+def _with_rest(pattern: Pattern, kept: int) -> tuple[Pattern, Pattern]:
+    """The occupied positions of the first dimensions; and each entry's place among those, then its other coordinates."""
+    outer, ranks = occupied(pattern, range(kept))
+    coords = torch.cat([ranks.coords, pattern._columns(range(kept, pattern.sparse_dim))])
+    return outer, trusted_pattern(coords, (outer.nnz, *pattern._grid[kept:]))
+
+
+@operation
+def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
+    """The same tensor with its last `dense_dim` dimensions dense."""
+    if not isinstance(dense_dim, int) or not 0 <= dense_dim <= A.ndim:
+        raise ValueError(f"dense_dim must be from 0 to {A.ndim} for shape {tuple(A.shape)}, not {dense_dim!r}")
+    moved = A.dense_dim - dense_dim
+    if moved == 0:
+        return A
+    A = unblocked(A)
+    if moved > 0:
+        return wrap(A.pattern._derive(_refined, tuple(A.dense_shape[:moved]), False), A.values.flatten(0, moved))
+    outer, rest = A.pattern._derive(_with_rest, A.ndim - dense_dim)
+    return wrap(outer, to_dense(wrap(rest, A.values)))
+
+
+@operation
+def to_dense(A: SparseTensor) -> Tensor:
+    """The dense tensor that `A` means."""
+    pattern, block = A.pattern, A.blocksize
+    if block is None:
+        return segment_sum(A.values, pattern._coords, pattern._key(range(A.sparse_dim))).reshape(A.shape)
+    return segment_sum(A.values.flatten(0, 1), *block_lines(pattern)).reshape(A.shape)
+
+
+def block_lines(pattern: Pattern) -> IndexMap:
+    """Where each row of each block lies in the dense tensor, counted in block widths."""
+    return pattern._derive(_block_lines)
+
+
+def _block_lines(pattern: Pattern) -> IndexMap:
+    height, across, count = pattern._blocksize[0], pattern._grid[-1], math.prod(pattern._grid)  # type: ignore[index]
+    require_room(f"a dense tensor of shape {tuple(pattern.shape)}", count * height, pattern.device)
+    rows = pattern._plans().ids(pattern._key(range(pattern.sparse_dim - 1))).long()[:, None]
+    lines = (rows * height + arange(height, rows)) * across + pattern._columns([-1]).T
+    return index_map(lines.flatten(), count * height, pattern._increasing)
+
+
+def alike(items: Sequence[SparseTensor]) -> list[SparseTensor]:
+    """Tensors of one rank, held with the same dense dimensions and blocks."""
+    first = items[0]
+    if all(item.values.ndim == first.values.ndim and item.blocksize == first.blocksize for item in items):
+        return list(items)
+    dense_dim = min([item.dense_dim for item in items])
+    return [with_dense_dim(unblocked(item), dense_dim) for item in items]

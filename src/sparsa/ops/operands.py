@@ -1,0 +1,86 @@
+"""What operations ask of their operands: types that agree, and results that fit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsa.entries import Entries, wrap
+from sparsa.errors import SparseEfficiencyError
+from sparsa.ops.layout import without_repeats
+from sparsa.torch_internals import any_autocast
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+R = TypeVar("R")
+Operand = TypeVar("Operand", Tensor, "SparseTensor")
+
+LARGE_RESULT = 1 << 28  # elements; a smaller dense result is never refused
+
+
+def _keeps_sums(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether converting repeats and then adding them gives what adding and then converting does."""
+    is_inexact = target.is_floating_point or target.is_complex
+    return (is_inexact and source.itemsize > 1) or (source == torch.int32 and target == torch.int64)
+
+
+def cast(operand: Operand, dtype: torch.dtype) -> Operand:
+    """`operand` with values of `dtype`."""
+    if operand.dtype == dtype:
+        return operand
+    if isinstance(operand, Tensor):
+        return operand.to(dtype)
+    merged = operand if _keeps_sums(operand.dtype, dtype) else without_repeats(operand)
+    return wrap(merged.pattern, merged.values.to(dtype))
+
+
+def promoted(*operands: Any) -> list[Any]:
+    """The operands in their common type."""
+    dtype = operands[0].dtype
+    for operand in operands[1:]:
+        dtype = dtype if operand.dtype == dtype else torch.promote_types(dtype, operand.dtype)
+    return [cast(operand, dtype) for operand in operands]
+
+
+def for_product(*operands: Any) -> Sequence[Any]:
+    """The operands in the type of their product, which autocast lowers as it does for `torch.matmul`."""
+    if any_autocast() and torch.is_autocast_enabled(device := operands[0].device.type):
+        lower = torch.get_autocast_dtype(device)
+        operands = tuple([cast(x, lower) if x.dtype.is_floating_point and x.dtype.itemsize <= 4 else x for x in operands])
+    if len(operands) == 2 and operands[0].dtype == operands[1].dtype:
+        return operands
+    return promoted(*operands)
+
+
+def stored_count(operand: Any) -> int:
+    """The number of elements that an operand holds in memory."""
+    return (operand.values if isinstance(operand, Entries) else operand).numel()
+
+
+def check_dense_result(shape: Sequence[int], mend: str, *operands: Any, limit: int = LARGE_RESULT) -> None:
+    """Refuse a dense result that is far larger than its operands."""
+    count = math.prod(shape)
+    if count > limit and count > 64 * sum([stored_count(operand) for operand in operands]):
+        raise SparseEfficiencyError(f"a dense result of shape {tuple(shape)} is far larger than its operands: {mend}")
+
+
+def cached_on_shapes(function: Callable[..., R]) -> Callable[..., R]:
+    """Remember the results of a pure function of shapes, except for the symbolic ones of a trace."""
+    remembered = functools.lru_cache(1024)(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> R:
+        if not torch.compiler.is_compiling():
+            try:
+                return remembered(*arguments)
+            except TypeError:
+                pass
+        return function(*arguments)
+
+    return call

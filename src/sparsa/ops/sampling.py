@@ -1,0 +1,92 @@
+"""Dense data read at the positions of a pattern."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import broadcast
+from sparsa.entries import Entries, check_dense, operation, pattern_of, wrap
+from sparsa.ops.layout import coalesced_pattern, has_repeats
+from sparsa.ops.operands import promoted
+from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.structure import by_position
+from sparsa.pattern import Pattern
+from sparsa.primitives import gather
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def values_at(pattern: Pattern, D: Tensor) -> Tensor:
+    """`D`, whose leading dimensions broadcast against the sparse shape, at each entry; or once for all of them."""
+    split, block = pattern.sparse_dim, pattern._blocksize
+    if block is not None:  # the same on the grid of blocks, with the inside of a block as dense dimensions
+        rows, cols = ((1, 1) if D.shape[d] == 1 else (pattern._grid[d], block[d - split]) for d in (split - 2, split - 1))
+        D = D.reshape(*D.shape[: split - 2], *rows, *cols, *D.shape[split:]).transpose(split - 1, split)
+    dims = [dim for dim in range(split) if D.shape[dim] != 1]
+    at = by_position(pattern, dims)
+    rows_of_d = D.reshape(at.key[-1], *D.shape[split:])
+    return gather(rows_of_d, *at) if dims else rows_of_d
+
+
+def broadcast_pattern(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
+    """`pattern` with its entries repeated to fill `shape`."""
+    if tuple(pattern.shape) == shape:
+        return pattern
+    return expand(without_values(pattern), *shape, 0).pattern
+
+
+def without_values(pattern: Pattern) -> SparseTensor:
+    """A tensor on `pattern` with a dense dimension of size 0, so that operations on it move indices alone."""
+    return wrap(pattern, pattern._coords.new_empty(pattern.nnz, *(pattern._blocksize or ()), 0))
+
+
+@operation
+def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
+    """`D` at the positions of `A`, each held once.
+
+    `D` starts with the sparse shape of `A`, and the rest of it is dense; or else it broadcasts against `A`.
+    """
+    pattern = pattern_of(A)
+    check_dense(D, "D", pattern.device)
+    pattern = coalesced_pattern(pattern) if has_repeats(pattern) else pattern
+    if D.shape[: pattern.sparse_dim] != pattern.shape:
+        shape = broadcast(A.shape, D.shape)
+        split = len(shape) - (A.dense_dim if isinstance(A, Entries) else 0)
+        pattern, D = broadcast_pattern(pattern, shape[:split]), D[(None,) * (len(shape) - D.ndim)]
+        D = D.expand(*D.shape[:split], *shape[split:])
+    values = values_at(pattern, D)
+    return wrap(pattern, values.expand(pattern.nnz, *(pattern._blocksize or ()), *D.shape[pattern.sparse_dim :]))
+
+
+@operation
+def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
+    """`u[..., i] + v[..., j]` on each entry `(i, j)` of `A`, for each channel: GAT's additive score.
+
+    `u` is `(*batch, N, *channels)` and `v` is `(*batch, M, *channels)`; a batch size of 1 broadcasts.
+    """
+    pattern = pattern_of(A)
+    check_matrix(pattern, "outer_sum")
+    split, (*batch, rows, cols) = pattern.sparse_dim, pattern.shape
+    check_dense(u, "u", pattern.device)
+    check_dense(v, "v", pattern.device)
+    for name, x, size in (("u", u, rows), ("v", v, cols)):
+        if x.ndim < split - 1 or x.shape[split - 2] != size or any(have not in (1, want) for have, want in zip(x.shape, batch)):
+            raise ValueError(f"{name} must have shape {(*batch, size)} and then any channels, not {tuple(x.shape)}")
+    channels = broadcast(u.shape[split - 1 :], v.shape[split - 1 :])
+    u, v = (x[(slice(None),) * (split - 1) + (None,) * (len(channels) + split - 1 - x.ndim)] for x in promoted(u, v))
+    values = values_at(pattern, u.unsqueeze(split - 1)) + values_at(pattern, v.unsqueeze(split - 2))
+    return wrap(pattern, values.expand(pattern.nnz, *(pattern._blocksize or ()), *channels))
+
+
+def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor:
+    """How many entries `from_dense` would store for each item of the first `batch_dim` dimensions."""
+    if not isinstance(D, Tensor):
+        raise TypeError(f"D must be a dense torch.Tensor, not {type(D).__name__}")
+    if batch_dim < 0 or dense_dim < 0 or batch_dim + dense_dim > D.ndim:
+        raise ValueError(f"batch_dim={batch_dim} and dense_dim={dense_dim} do not fit shape {tuple(D.shape)}")
+    stored = D.flatten(-dense_dim).any(-1) if dense_dim else D
+    return torch.count_nonzero(stored[..., None].flatten(batch_dim), -1)

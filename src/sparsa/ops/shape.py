@@ -1,0 +1,182 @@
+"""Rearranging dimensions. Entries keep their order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sparsa.arguments import as_dim, as_dims, as_integers, as_shape, unpacked
+from sparsa.entries import operation, wrap
+from sparsa.kernels.memory import empty, index_dtype
+from sparsa.ops.layout import unblocked, with_dense_dim
+from sparsa.ops.structure import arange, linear_ids, unravel
+from sparsa.pattern import Pattern, grid_of, trusted_pattern
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def value_dim(A: SparseTensor, dim: int) -> int:
+    """Where a dense dimension of `A` is in its values."""
+    return dim - A.ndim + A.values.ndim
+
+
+def check_matrix(A: Any, name: str) -> None:
+    """Refuse a tensor with no matrix dimensions."""
+    if A.sparse_dim < 2:
+        raise ValueError(
+            f"{name} needs two sparse dimensions, but shape {tuple(A.shape)} has {A.sparse_dim}: "
+            "add one with unsqueeze, or make dense ones sparse with with_dense_dim"
+        )
+
+
+@operation
+def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
+    """`A` with its dimensions in the given order. Dense ones that move among the sparse become sparse."""
+    order = as_dims(unpacked(dims), A.ndim)
+    if len(order) != A.ndim:
+        raise ValueError(f"permute needs all {A.ndim} dimensions of shape {tuple(A.shape)}, not {order}")
+    split = A.sparse_dim
+    while split and max(order[:split]) >= split:
+        split += 1
+    A = with_dense_dim(A, A.ndim - split)
+    if A.blocksize is not None and min(order[split - 2 : split]) < split - 2:
+        A = unblocked(A)
+    leading = [0] if A.blocksize is None else [0, 1, 2] if order[split - 2] < order[split - 1] else [0, 2, 1]
+    axes = leading + [value_dim(A, dim) for dim in order[split:]]
+    return wrap(A.pattern._permuted(order[:split]), A.values if axes == sorted(axes) else A.values.permute(axes))
+
+
+@operation
+def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
+    """`A` with two dimensions swapped."""
+    order, first, second = list(range(A.ndim)), as_dim(dim0, A.ndim), as_dim(dim1, A.ndim)
+    order[first], order[second] = second, first
+    return permute(A, order)
+
+
+@operation
+def matrix_transpose(A: SparseTensor) -> SparseTensor:
+    """`A` with the matrix dimensions swapped. It shares the indices, the values and every plan."""
+    check_matrix(A, "a matrix transpose")
+    last = A.sparse_dim - 1
+    pattern = A.pattern._permuted([*range(last - 1), last, last - 1])
+    return wrap(pattern, A.values if A.blocksize is None else A.values.transpose(1, 2))
+
+
+def _reshaped(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
+    """Converts each run of dimensions on its own, so that only one run's size need fit 64 bits."""
+    old, columns = pattern._grid, pattern._columns()
+    coords = columns.new_zeros(len(grid), pattern.nnz, dtype=index_dtype(max(grid, default=0)))
+    sources, targets = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (old, grid))
+    while sources and pattern.nnz:
+        source, target = [sources.pop(0)], [targets.pop(0)]
+        while (have := math.prod(old[d] for d in source)) != (want := math.prod(grid[d] for d in target)):
+            source.append(sources.pop(0)) if have < want else target.append(targets.pop(0))
+        if have >= 2**63:
+            raise ValueError(f"cannot reshape {old} to {grid}: the dimensions it mixes hold 2**63 positions or more")
+        ids = linear_ids(columns[source], [old[d] for d in source])
+        coords[target] = unravel(ids, [grid[d] for d in target]).to(coords.dtype)
+    return trusted_pattern(coords, grid, pattern._blocksize)
+
+
+def with_shapes(A: SparseTensor, sparse: Sequence[int], dense: Sequence[int]) -> SparseTensor:
+    """Reshape the sparse and the dense dimensions, each on their own."""
+    pattern = A.pattern
+    if tuple(sparse) != tuple(pattern.shape):
+        if A.blocksize is not None and tuple(sparse[-2:]) != tuple(pattern.shape[-2:]):
+            A = unblocked(A)
+        pattern = A.pattern._derive(_reshaped, grid_of(sparse, A.blocksize))
+    if tuple(dense) == tuple(A.dense_shape):
+        return wrap(pattern, A.values)
+    return wrap(pattern, A.values.reshape(A.nnz, *(A.blocksize or ()), *dense))
+
+
+@operation
+def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
+    """`A` in another shape; one size may be -1. Dense dimensions that merge with sparse ones become sparse."""
+    asked, count = as_integers(unpacked(shape), "shape"), math.prod(A.shape)
+    known = math.prod([size for size in asked if size != -1])
+    sizes = as_shape([count // known if size == -1 and known else size for size in asked] if asked.count(-1) == 1 else asked)
+    if math.prod(sizes) != count:
+        raise ValueError(f"cannot reshape {tuple(A.shape)}, of {count} elements, to {asked}")
+    for dense_dim in range(A.dense_dim, -1, -1):
+        dense = tuple(A.shape[A.ndim - dense_dim :])
+        for split in sorted(range(len(sizes) + 1), key=lambda split: abs(len(sizes) - split - dense_dim)):
+            if math.prod(sizes[split:]) == math.prod(dense) and math.prod(sizes[:split]) == math.prod(A.shape[: A.ndim - dense_dim]):
+                return with_shapes(with_dense_dim(A, dense_dim), sizes[:split], sizes[split:])
+    raise ValueError(f"cannot reshape {tuple(A.shape)} to {asked}")
+
+
+@operation
+def flatten(A: SparseTensor, start_dim: int = 0, end_dim: int = -1) -> SparseTensor:
+    """`A` with a run of dimensions merged into one."""
+    start, end = (as_dim(dim, max(A.ndim, 1)) for dim in (start_dim, end_dim))
+    if start > end:
+        raise ValueError(f"start_dim {start_dim} must not come after end_dim {end_dim}")
+    return reshape(A, (*A.shape[:start], math.prod(A.shape[start : end + 1]), *A.shape[end + 1 :]))
+
+
+@operation
+def unsqueeze(A: SparseTensor, dim: int) -> SparseTensor:
+    """`A` with a new dimension of size 1, which is sparse unless a dense one precedes it."""
+    dim = as_dim(dim, A.ndim + 1)
+    sizes, split = (*A.shape[:dim], 1, *A.shape[dim:]), A.sparse_dim + (dim <= A.sparse_dim)
+    return with_shapes(A, sizes[:split], sizes[split:])
+
+
+@operation
+def squeeze(A: SparseTensor, dim: int | Sequence[int] | None = None) -> SparseTensor:
+    """`A` without those of the given dimensions, by default all, whose size is 1."""
+    dims = range(A.ndim) if dim is None else as_dims(dim, max(A.ndim, 1))
+    kept = [d for d in range(A.ndim) if A.shape[d] != 1 or d not in dims]
+    return with_shapes(A, [A.shape[d] for d in kept if d < A.sparse_dim], [A.shape[d] for d in kept if d >= A.sparse_dim])
+
+
+def _repeated(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
+    grown = [dim for dim, size in enumerate(grid) if size != pattern._grid[dim]]
+    copies = math.prod(grid[dim] for dim in grown) if pattern.nnz else 0
+    coords = empty((len(grid), copies, pattern.nnz), pattern._coords, index_dtype(max(grid)))
+    coords[:] = pattern._columns()[:, None]
+    coords[grown] = unravel(arange(copies, coords), [grid[dim] for dim in grown])[:, :, None].to(coords.dtype)
+    return trusted_pattern(coords.flatten(1), grid, pattern._blocksize)
+
+
+@operation
+def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
+    """`A` broadcast to a shape. Entries are stored again for each position of an expanded sparse dimension."""
+    asked = as_integers(unpacked(sizes), "sizes")
+    old = (*[1] * (len(asked) - A.ndim), *A.shape)
+    shape = as_shape([have if want == -1 and d >= len(old) - A.ndim else want for d, (have, want) in enumerate(zip(old, asked))])
+    if len(shape) != len(old) or any(have not in (1, want) for have, want in zip(old, shape)):
+        raise ValueError(f"cannot expand {tuple(A.shape)} to {asked}: only dimensions of size 1 can grow")
+    split = len(shape) - A.dense_dim
+    if A.blocksize is not None and shape[split - 2 : split] != old[split - 2 : split]:
+        A = unblocked(A)
+    A = with_shapes(A, old[:split], old[split:])
+    pattern, values = A.pattern, A.values
+    if shape[:split] != old[:split]:
+        pattern = pattern._derive(_repeated, grid_of(shape[:split], A.blocksize))
+        values = values.expand(pattern.nnz // max(A.nnz, 1), *values.shape).flatten(0, 1)
+    if shape[split:] != old[split:]:
+        values = values.expand(*values.shape[: values.ndim - A.dense_dim], *shape[split:])
+    return wrap(pattern, values)
+
+
+def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> Pattern:
+    coords = pattern._columns().clone()
+    for dim in dims:
+        coords[dim] = pattern._grid[dim] - 1 - coords[dim]
+    return trusted_pattern(coords, pattern._grid, pattern._blocksize)
+
+
+@operation
+def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
+    """`A` reversed along the given dimensions."""
+    chosen, split = as_dims(unpacked(dims), A.ndim), A.sparse_dim
+    in_values = [value_dim(A, dim) for dim in chosen if dim >= split - (2 if A.blocksize else 0)]
+    pattern = A.pattern._derive(_flipped, tuple([dim for dim in chosen if dim < split]))
+    return wrap(pattern, torch.flip(A.values, in_values))

@@ -1,0 +1,139 @@
+"""Contractions of two sparse operands: a symbolic step that is kept for the pair of patterns, then a numeric one.
+
+Every contraction is one block-diagonal matrix product. Its rows are the batch and the free dimensions of `A`, its
+columns the batch and those of `B`, and in the middle are the batch and the contracted dimensions.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import broadcast
+from sparsa.entries import wrap
+from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import empty, index_dtype, require_room
+from sparsa.kernels.plans import Key, plans_of, take
+from sparsa.ops.contraction import Labels
+from sparsa.ops.layout import coalesce, coalesced_pattern, unblocked, unblocked_pattern
+from sparsa.ops.shape import permute
+from sparsa.ops.structure import IndexMap, index_map, is_modest, numbered, ranked, unravel
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather, segment_sum, spgemm
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+class _Factor(NamedTuple):
+    """A pattern as a coalesced matrix: its own coordinates under two keys, or new ones and each entry's place there."""
+
+    rows: Key
+    cols: Key
+    pattern: Pattern | None = None
+    places: IndexMap | None = None
+
+    def coords(self, own: Pattern) -> Tensor:
+        return (own if self.pattern is None else self.pattern)._coords
+
+    def values(self, own: Tensor) -> Tensor:
+        return own if self.places is None else segment_sum(own, *self.places)
+
+
+def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) -> tuple[list[_Factor], list]:
+    """`A`, `B` and the mask as matrices over the row, middle and column spaces; and each space's table, if it has one."""
+    sides = [(0, 1), (1, 2), (0, 2)][: len(patterns)]
+    sizes = {label: size for pattern, names in zip(patterns, labels) for label, size in zip(names, pattern._grid)}
+    dims = [[[names.index(label) for label in spaces[space]] for space in side] for names, side in zip(labels, sides)]
+    batch = [label for label in spaces[0] if label in spaces[2]]
+    nnz = sum(pattern.nnz for pattern in patterns)
+    is_plain = all(len(space) <= len(batch) + 1 and is_modest(math.prod(map(sizes.get, space)), nnz) for space in spaces)  # type: ignore[type-var, arg-type]
+    is_plain &= all(p._increasing and len({*d[0], *d[1]}) == p.sparse_dim for p, d in zip(patterns, dims))
+    if is_plain:
+        return [_Factor(pattern._key(rows), pattern._key(cols)) for pattern, (rows, cols) in zip(patterns, dims)], [None] * 3
+    tables, ids = [], {}
+    for space, names in enumerate(spaces):
+        users = [(n, side.index(space)) for n, side in enumerate(sides) if space in side]
+        table, ranks = numbered([patterns[n]._columns(dims[n][axis]) for n, axis in users], [sizes[label] for label in names])
+        tables.append(table)
+        ids.update(zip(users, ranks))
+    factors = []
+    for n, side in enumerate(sides):
+        grid = [tables[space].shape[1] for space in side]
+        coords, places = ranked(torch.stack([ids[n, 0], ids[n, 1]]), grid)
+        matrix = trusted_pattern(coords, grid, increasing=True)
+        factors.append(_Factor(matrix._key([0]), matrix._key([1]), matrix, index_map(places, matrix.nnz)))
+    return factors, tables
+
+
+def _spaces(a_labels: Labels, b_labels: Labels, out_labels: Labels) -> list[list]:
+    batch = [label for label in out_labels if label in a_labels and label in b_labels]
+    rows, cols = ([label for label in out_labels if label in own and label not in batch] for own in (a_labels, b_labels))
+    return [batch + rows, batch + [label for label in a_labels if label in b_labels and label not in batch], batch + cols]
+
+
+def _masked_plan(a: Pattern, b: Pattern, mask: Pattern, *labels: Labels) -> list[_Factor]:
+    return _factors([a, b, mask], list(labels), _spaces(*labels))[0]
+
+
+def _product_pattern(a: Pattern, b: Pattern, left: _Factor, right: _Factor) -> Pattern:
+    grid = left.rows[-1], right.cols[-1]
+
+    def allocate(nnz: int) -> Tensor:
+        require_room(f"a product with {nnz:,} entries", 12 * nnz, a.device)
+        return empty((2, nnz), a._coords, index_dtype(max(grid)))
+
+    if not (a.nnz and b.nnz):
+        return trusted_pattern(allocate(0), grid, increasing=True)
+    rows = [plans_of(factor.coords(own)).rows(factor.rows, factor.cols) for factor, own in ((left, a), (right, b))]
+    coords, indptr = backend(a._coords).product_pattern(*rows, allocate)
+    product = trusted_pattern(coords, grid, increasing=True)
+    product._plans().know_row_pointers(product._key([0]), indptr)
+    return product
+
+
+def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[list[_Factor], Pattern, list]:
+    """The three factors, the pattern of the result, and its labels."""
+    spaces = _spaces(*labels)
+    (left, right), tables = _factors([a, b], list(labels[:2]), spaces)
+    product = _product_pattern(a, b, left, right)
+    sizes = dict(zip(labels[0] + labels[1], a._grid + b._grid))
+    names = spaces[0] + [label for label in spaces[2] if label not in spaces[0]]
+    result = product
+    if tables[0] is not None or list(map(len, spaces[::2])) != [1, 1] or len(names) != 2:
+        rows, cols = (
+            unravel(ids, [sizes[label] for label in space]) if table is None else take(table, ids)
+            for ids, space, table in zip(product._coords, spaces[::2], tables[::2])
+        )
+        coords = torch.cat([rows, cols[len(rows) + len(cols) - len(names) :]])
+        result = trusted_pattern(coords, [sizes[label] for label in names], increasing=True)
+    return [left, right, _Factor(product._key([0]), product._key([1]), product)], result, names
+
+
+def contract_sparse(
+    A: SparseTensor, a_labels: Labels, B: SparseTensor, b_labels: Labels, out_labels: Labels, mask: Pattern | None = None
+) -> SparseTensor:
+    """`Σ A * B` over labelled sparse dimensions, coalesced, at the positions of `mask` if given.
+
+    Dense dimensions are channels: they broadcast, and each gets a product of its own.
+    """
+    A, B = (X if X.pattern._increasing else coalesce(X) for X in (unblocked(A), unblocked(B)))
+    if mask is None:
+        factors, pattern, names = A.pattern._derive(_full_plan, a_labels, b_labels, out_labels, others=[B.pattern])
+    else:
+        pattern, names = coalesced_pattern(unblocked_pattern(mask)), list(out_labels)
+        factors = A.pattern._derive(_masked_plan, a_labels, b_labels, out_labels, others=[B.pattern, pattern])
+    left, right, target = factors
+    a, b = left.values(A.values), right.values(B.values)
+    if a.shape[1:] != b.shape[1:]:
+        channels = broadcast(a.shape[1:], b.shape[1:])
+        a, b = (x[(slice(None),) + (None,) * (len(channels) + 1 - x.ndim)].expand(len(x), *channels) for x in (a, b))
+    coords = left.coords(A.pattern), right.coords(B.pattern), target.coords(pattern)
+    values = spgemm(a, b, *coords, *left[:2], *right[:2], *target[:2], mask is None)
+    result = wrap(pattern, values if target.places is None else gather(values, *target.places))
+    if names != list(out_labels):
+        result = coalesce(permute(result, [*map(names.index, out_labels), *range(len(names), result.ndim)]))
+    return result

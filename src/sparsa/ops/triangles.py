@@ -1,0 +1,78 @@
+"""Diagonals and triangles of the matrix dimensions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from sparsa.entries import operation, wrap
+from sparsa.ops.layout import unblocked
+from sparsa.ops.shape import check_matrix
+from sparsa.ops.structure import IndexMap, arange, selected, unravel
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather
+from sparsa.torch_internals import structural
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def _band(pattern: Pattern, compare: Callable, offset: int) -> tuple[Pattern, IndexMap]:
+    rows, cols = pattern._columns([-2, -1])
+    offset = min(max(offset, -pattern._grid[-2]), pattern._grid[-1])
+    return selected(pattern, compare(cols - rows, offset).nonzero().flatten())
+
+
+def _main_line(pattern: Pattern, offset: int) -> tuple[Pattern, IndexMap]:
+    band, positions = _band(pattern, operator.eq, offset)
+    *batch, rows, cols = pattern._grid
+    length = max(min(rows + min(offset, 0), cols - max(offset, 0)), 0)
+    return trusted_pattern(band._columns([*range(len(batch)), -2 if offset >= 0 else -1]), (*batch, length)), positions
+
+
+def _part(A: SparseTensor, name: str, build: Callable, *arguments: object) -> SparseTensor:
+    check_matrix(A, name)
+    A = unblocked(A)
+    pattern, positions = A.pattern._derive(build, *arguments)
+    return wrap(pattern, gather(A.values, *positions))
+
+
+@operation
+def tril(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
+    """The entries on and below a diagonal of each matrix."""
+    return _part(A, "tril", _band, operator.le, operator.index(diagonal))
+
+
+@operation
+def triu(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
+    """The entries on and above a diagonal of each matrix."""
+    return _part(A, "triu", _band, operator.ge, operator.index(diagonal))
+
+
+@operation
+def diagonal(A: SparseTensor, offset: int = 0) -> SparseTensor:
+    """A diagonal of each matrix, as a sparse tensor of shape `(*batch, length, *dense_shape)`."""
+    return _part(A, "diagonal", _main_line, operator.index(offset))
+
+
+@structural
+def diagonal_pattern(shape: tuple[int, ...], device: torch.device) -> Pattern:
+    """The main diagonal of each matrix of `shape`."""
+    sizes = (*shape[:-2], min(shape[-2:]))
+    coords = unravel(arange(math.prod(sizes), torch.empty(0, device=device)), sizes)
+    return trusted_pattern(torch.cat([coords, coords[-1:]]), shape, increasing=True)
+
+
+def _is_diagonal(pattern: Pattern) -> bool:
+    return torch.equal(*pattern._columns([-2, -1]))
+
+
+def is_full_diagonal(pattern: Pattern) -> bool:
+    """Whether the entries are exactly the main diagonal of each matrix, in order."""
+    *batch, rows, cols = pattern._grid
+    is_full = pattern._blocksize is None and pattern.nnz == math.prod(batch) * min(rows, cols)
+    return is_full and pattern._increasing and pattern._axes[:-2] == tuple(range(len(batch))) and pattern._derive(_is_diagonal)

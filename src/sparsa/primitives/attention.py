@@ -1,0 +1,103 @@
+"""Attention, fused where a kernel serves it and made of the other primitives elsewhere."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels import attention as kernels
+from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import accumulator
+from sparsa.kernels.plans import Key
+from sparsa.primitives.products import sampled, spmm
+from sparsa.primitives.segments import composite_softmax, softmax
+from sparsa.primitives.wiring import constant, fused
+
+_WHERE = "Tensor coords, SymInt[] rows, SymInt[] cols, float scale"
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
+_WIDEST_HEAD = 256  # a head must fit the registers
+_LARGEST_BLOCK = 128  # and a block the GPU's shared memory
+
+
+def _composite(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None,
+    coords: Tensor, rows: Key, cols: Key, scale: float,
+) -> Tensor:  # fmt: skip
+    is_blocked, heads, wide = q.ndim == 4, q.shape[-2], accumulator(q.dtype)
+    block = (q.shape[1], k.shape[1]) if is_blocked else (1, 1)
+    shape = (coords.shape[1], *(block if is_blocked else ()), heads)
+    scores = sampled(q.to(wide) * scale, k.to(wide), coords, rows, cols, (q.shape[-1], heads, 0, *block), shape)
+    scores = scores if bias is None else scores + bias
+    weights = composite_softmax(scores, coords, rows, 2) if is_blocked else softmax(scores, coords, rows)
+    weights = weights if keep is None else weights * keep
+    out = spmm(weights, v.to(wide), coords, rows, cols, (v.shape[-1], heads, 0, *block), (*q.shape[:-1], v.shape[-1]))
+    return out.to(q.dtype)
+
+
+def _has_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, coords: Tensor) -> bool:
+    has_work = coords.shape[1] > 0 and q.numel() > 0 and v.numel() > 0
+    return has_work and max(q.shape[-1], v.shape[-1]) <= _WIDEST_HEAD and hasattr(backend(q), name)
+
+
+def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
+
+
+def _fake_out(q: Tensor, v: Tensor) -> Tensor:
+    return q.new_empty(*q.shape[:-1], v.shape[-1])
+
+
+_entry_gradients = constant(
+    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? keep, Tensor out, Tensor weights,"
+    f" {_WHERE}) -> (Tensor, Tensor, Tensor, Tensor)",
+    kernels.attention_backward,
+    lambda grad, q, k, v, keep, out, weights, *_: _like(q, k, v, weights),
+)
+
+_entry_attention = fused(
+    f"attention({_OPERANDS}, {_WHERE}) -> (Tensor, Tensor)",
+    kernels.attention,
+    lambda q, k, v, bias, keep, coords, *_: (
+        _fake_out(q, v),
+        q.new_empty(coords.shape[1], q.shape[1], dtype=accumulator(q.dtype)),
+    ),
+    composite=_composite,
+    backward=lambda grad, out, weights, needs, q, k, v, bias, keep, *where: _wanted(
+        _entry_gradients(grad, q, k, v, keep, out, weights, *where), needs
+    ),
+    applies=lambda q, k, v, bias, keep, coords, *_: _has_kernel("attention", q, k, v, coords),
+)
+
+_block_gradients = constant(
+    f"block_attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor statistics, {_WHERE}, bool wants_bias)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    kernels.block_attention_backward,
+    lambda grad, q, k, v, bias, keep, out, statistics, coords, *rest: (
+        *_like(q, k, v),
+        statistics.new_empty(coords.shape[1] * rest[-1], q.shape[1], *k.shape[1:3]),
+    ),
+)
+
+_block_attention = fused(
+    f"block_attention({_OPERANDS}, {_WHERE}) -> (Tensor, Tensor)",
+    kernels.block_attention,
+    lambda q, k, v, *_: (_fake_out(q, v), q.new_empty(*q.shape[:-1], 2, dtype=accumulator(q.dtype))),
+    composite=_composite,
+    backward=lambda grad, out, statistics, needs, *arguments: _wanted(
+        _block_gradients(grad, *arguments[:5], out, statistics, *arguments[5:], needs[3]), needs
+    ),
+    applies=lambda q, k, v, bias, keep, coords, *_: (
+        _has_kernel("block_attention", q, k, v, coords)
+        and q.dtype != torch.float64
+        and max(q.shape[1], k.shape[1], q.shape[3], v.shape[3]) <= _LARGEST_BLOCK * 2 // q.itemsize
+    ),
+)
+
+
+def _wanted(grads: tuple[Tensor, ...], needs: tuple[bool, ...]) -> list[Tensor | None]:
+    return [grad if needed else None for grad, needed in zip(grads, needs)]
+
+
+def attention(q: Tensor, *arguments: Any) -> Tensor:
+    """`softmax(scale * q · k + bias) * keep @ v` over the entries of each row. See `kernels.attention` for shapes."""
+    return (_block_attention if q.ndim == 4 else _entry_attention)(q, *arguments)

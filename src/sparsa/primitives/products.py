@@ -1,0 +1,131 @@
+"""Sparse × dense, the sampled product and sparse × sparse: each is the others' gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels import products as kernels
+from sparsa.kernels.memory import index_dtype
+from sparsa.kernels.plans import Key
+from sparsa.primitives.wiring import constant, mapped_at, multilinear
+
+Dims = Sequence[int]  # the fields of `Sizes`
+Shape = Sequence[int]
+_PRODUCT = "Tensor coords, SymInt[] rows, SymInt[] cols, SymInt[] dims, SymInt[] shape) -> Tensor"
+
+
+def _transposed_spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims, shape: Shape) -> Tensor:
+    width, channels, trailing, height, depth = dims
+    if height != 1 and depth != 1:
+        values = values.reshape(coords.shape[1], height, depth, channels).transpose(1, 2)
+    return spmm(values, x, coords, cols, rows, (width, channels, trailing, depth, height), shape)
+
+
+def _folded(size: int, x: Tensor, dim: int | None, count: int, dims: Dims, position: int) -> Tensor:
+    """A dense operand of `count` rows, with the mapped dimension just outside the axis at `position`."""
+    width, channels, trailing = dims[:3]
+    inner = (width, channels) if trailing else (channels, width)
+    return mapped_at(0, size, x, dim).reshape(size, count, *inner).movedim(0, position)
+
+
+def _map_spmm(
+    size: int, mapped: Sequence[Any], values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims, shape: Shape
+) -> tuple[Tensor, int]:
+    width, channels, trailing, height, depth = dims
+    if mapped[0] is None:  # more features
+        position, wider = 2 - trailing, (size * width, channels, *dims[2:])
+    else:  # more channels
+        position, wider = 1 + trailing, (width, size * channels, *dims[2:])
+        values = mapped_at(0, size, values, mapped[0]).reshape(size, coords.shape[1] * height * depth, channels).movedim(0, 1)
+    x = _folded(size, x, mapped[1], cols[-1] * depth, dims, position)
+    out = spmm(values, x, coords, rows, cols, wider, (rows[-1] * height, *x.shape[1:]))
+    return out.movedim(position, 0).reshape(size, *shape), 0
+
+
+def _map_sampled(
+    size: int, mapped: Sequence[Any], a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims, shape: Shape
+) -> tuple[Tensor, int]:
+    width, channels, trailing, height, depth = dims
+    a = _folded(size, a, mapped[0], rows[-1] * height, dims, 1 + trailing)
+    b = _folded(size, b, mapped[1], cols[-1] * depth, dims, 1 + trailing)
+    wider = width, size * channels, *dims[2:]
+    out = sampled(a, b, coords, rows, cols, wider, (coords.shape[1] * height * depth, size, channels))
+    return out.movedim(1, 0).reshape(size, *shape), 0
+
+
+spmm: Any = multilinear(
+    "spmm(Tensor values, Tensor x, " + _PRODUCT,
+    kernels.spmm,
+    lambda values, x, *rest: x.new_empty(rest[-1]),
+    transposes=[
+        lambda grad, shape, _, x, *where: sampled(grad, x, *where[:-1], shape),
+        lambda grad, shape, values, _, *where: _transposed_spmm(values, grad, *where[:-1], shape),
+    ],
+    vmap=_map_spmm,
+)
+
+sampled: Any = multilinear(
+    "sampled(Tensor a, Tensor b, " + _PRODUCT,
+    kernels.sampled,
+    lambda a, b, *rest: a.new_empty(rest[-1]),
+    transposes=[
+        lambda grad, shape, _, b, *where: spmm(grad, b, *where[:-1], shape),
+        lambda grad, shape, a, _, *where: _transposed_spmm(grad, a, *where[:-1], shape),
+    ],
+    vmap=_map_sampled,
+)
+
+
+def _left_gradient(grad: Tensor, shape: Shape, _: Any, b: Tensor, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Tensor:
+    a_rows, a_cols, b_rows, b_cols, c_rows, c_cols, _ = keys
+    return spgemm(grad, b, c_at, b_at, a_at, c_rows, c_cols, b_cols, b_rows, a_rows, a_cols, False)
+
+
+def _right_gradient(grad: Tensor, shape: Shape, a: Tensor, _: Any, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Tensor:
+    a_rows, a_cols, b_rows, b_cols, c_rows, c_cols, _ = keys
+    return spgemm(a, grad, a_at, c_at, b_at, a_cols, a_rows, c_rows, c_cols, b_rows, b_cols, False)
+
+
+spgemm: Any = multilinear(
+    "spgemm(Tensor a, Tensor b, Tensor a_coords, Tensor b_coords, Tensor c_coords, SymInt[] a_rows, SymInt[] a_cols,"
+    " SymInt[] b_rows, SymInt[] b_cols, SymInt[] c_rows, SymInt[] c_cols, bool is_complete) -> Tensor",
+    kernels.spgemm,
+    lambda a, b, a_coords, b_coords, c_coords, *_: a.new_empty(c_coords.shape[1], *a.shape[1:]),
+    transposes=[_left_gradient, _right_gradient],
+    vmap=lambda size, dims, a, b, *rest: (spgemm(mapped_at(1, size, a, dims[0]), mapped_at(1, size, b, dims[1]), *rest), 1),
+)
+
+_copy: Any = multilinear(
+    "contiguous(Tensor x) -> Tensor",
+    kernels.contiguous,
+    lambda x: x.new_empty(x.shape),
+    transposes=[lambda grad, *_: grad],
+    vmap=lambda size, dims, x: (_copy(x.movedim(dims[0], 0)), 0),
+)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """`x.contiguous()`, quicker for a transposed matrix."""
+    return x if x.is_contiguous() else _copy(x)
+
+
+def _fake_extreme(values: Tensor, x: Tensor, coords: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    _, _, shape, _, wants_winners = rest
+    return x.new_empty(shape), x.new_empty(shape if wants_winners else (0,), dtype=index_dtype(coords.shape[1]))
+
+
+def _map_extreme(size: int, dims: Sequence[Any], values: Tensor, x: Tensor, *rest: Any) -> tuple[tuple, tuple]:
+    items = zip(mapped_at(0, size, values, dims[0]), mapped_at(0, size, x, dims[1]))
+    return tuple(map(torch.stack, zip(*(spmm_extreme(*item, *rest) for item in items)))), (0, 0)
+
+
+spmm_extreme: Any = constant(
+    "spmm_extreme(Tensor values, Tensor x, Tensor coords, SymInt[] rows, SymInt[] cols, SymInt[] shape, bool is_max,"
+    " bool wants_winners) -> (Tensor, Tensor)",
+    kernels.spmm_extreme,
+    _fake_extreme,
+    _map_extreme,
+    operands=2,
+)
