@@ -78,14 +78,37 @@ def _of_one_shape(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
     return alike([expand(X, *shape, *X.dense_shape) for X in (A, B)])
 
 
-def _on_union(A: SparseTensor, B: SparseTensor, function: Callable, is_linear: bool = False) -> SparseTensor:
-    A, B = _of_one_shape(A, B)
-    if A.pattern._is(B.pattern):
-        A, B = (A, B) if is_linear else (without_repeats(A), without_repeats(B))
-        return wrap(A.pattern, function(A.values, B.values))
-    A, B = coalesce(A), coalesce(B)
+@untraced
+def _on_union(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
+    A, B = map(coalesce, _of_one_shape(A, B))
     pattern, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
     return wrap(pattern, function(segment_sum(A.values, *a_slots), segment_sum(B.values, *b_slots)))
+
+
+@untraced
+def _on_intersection(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
+    A, B = _of_one_rank(A, B)
+    if A.pattern.shape != B.pattern.shape:
+        return _broadcast_product(A, B)
+    A, B = coalesce(A), coalesce(B)
+    pattern, from_a, from_b = A.pattern._derive(_intersection, others=[B.pattern])
+    return wrap(pattern, function(gather(A.values, *from_a), gather(B.values, *from_b)))
+
+
+@untraced
+def _on_first(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
+    A, B = map(coalesce, _of_one_shape(A, B))
+    _, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
+    return wrap(A.pattern, function(A.values, gather(segment_sum(B.values, *b_slots), *a_slots)))
+
+
+def _combined(A: Any, B: Any, function: Callable, where: Callable = _on_union, is_linear: bool = False) -> SparseTensor:
+    """`function` of two sparse tensors. If they share a pattern, no index is touched."""
+    if not (A.pattern._is(B.pattern) and A.dense_dim == B.dense_dim):
+        return where(A, B, function)
+    broadcast(A.dense_shape, B.dense_shape)
+    A, B = (A, B) if A.dtype == B.dtype and is_linear else promoted(without_repeats(A), without_repeats(B))
+    return wrap(A.pattern, function(A.values, B.values))
 
 
 def _on_entries(A: SparseTensor, other: Any, function: Callable, is_linear: bool = False) -> SparseTensor:
@@ -113,7 +136,7 @@ def _check_operands(a: Any, b: Any) -> None:
 def _linear(a: Any, b: Any, function: Callable, symbol: str) -> Any:
     _check_operands(a, b)
     if isinstance(a, Entries) and isinstance(b, Entries):
-        return _on_union(a, b, function, is_linear=True)  # type: ignore[arg-type]
+        return _combined(a, b, function, is_linear=True)
     A, other = (a, b) if isinstance(a, Entries) else (b, a)
     if isinstance(other, Tensor) and (other.ndim or not A.ndim):
         check_dense(other, "the dense operand", A.device)
@@ -142,14 +165,7 @@ def mul(a: Any, b: Any) -> SparseTensor:
     _check_operands(a, b)
     if not (isinstance(a, Entries) and isinstance(b, Entries)):
         return _on_entries(*((a, b) if isinstance(a, Entries) else (b, a)), operator.mul, is_linear=True)  # type: ignore[call-arg]
-    A, B = _of_one_rank(a, b)  # type: ignore[arg-type]
-    if A.pattern._is(B.pattern):
-        return _on_union(A, B, operator.mul)
-    if A.pattern.shape != B.pattern.shape:
-        return _broadcast_product(A, B)
-    A, B = coalesce(A), coalesce(B)
-    pattern, from_a, from_b = A.pattern._derive(_intersection, others=[B.pattern])
-    return wrap(pattern, gather(A.values, *from_a) * gather(B.values, *from_b))
+    return _combined(a, b, operator.mul, _on_intersection)
 
 
 def _broadcast_product(A: SparseTensor, B: SparseTensor) -> SparseTensor:
@@ -167,12 +183,7 @@ def div(a: Any, b: Any) -> SparseTensor:
         raise fills_in("division by a sparse tensor")
     if not isinstance(b, Entries):
         return _on_entries(a, b, operator.truediv, is_linear=True)  # type: ignore[arg-type]
-    A, B = _of_one_shape(a, b)  # type: ignore[arg-type]
-    if A.pattern._is(B.pattern):
-        return _on_union(A, B, operator.truediv)
-    A, B = coalesce(A), coalesce(B)
-    _, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
-    return wrap(A.pattern, A.values / gather(segment_sum(B.values, *b_slots), *a_slots))
+    return _combined(a, b, operator.truediv, _on_first)
 
 
 def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor:
@@ -180,7 +191,7 @@ def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor
     _check_operands(a, b)
     if isinstance(a, Entries) and isinstance(b, Entries):
         check_keeps_zero(what, lambda zero: function(zero, zero), a.values)
-        return _on_union(a, b, function)  # type: ignore[arg-type]
+        return _combined(a, b, function)
     A, other = (a, b) if isinstance(a, Entries) else (b, a)
     ordered = function if A is a else lambda values, other: function(other, values)
     plain = untraced(unwrapped)(other) if isinstance(other, Tensor) else other

@@ -21,6 +21,7 @@ from sparsa.ops.layout import unblocked
 from sparsa.ops.operands import LARGE_RESULT, cached_on_shapes, check_dense_result
 from sparsa.ops.structure import occupied
 from sparsa.pattern import Pattern, key_of, trusted_pattern
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -140,6 +141,7 @@ def _by_occupied(pattern: Pattern, kept: tuple[int, ...], matched: tuple[int, ..
     return outer, trusted_pattern(coords, (outer.nnz, *(pattern._grid[dim] for dim in matched)))
 
 
+@untraced
 def contract_to_hybrid(
     A: SparseTensor, a_labels: Labels, x: Tensor, x_labels: Labels, out_labels: Labels
 ) -> tuple[SparseTensor, Labels]:

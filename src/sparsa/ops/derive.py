@@ -15,7 +15,7 @@ from sparsa.ops.operands import cast
 from sparsa.ops.structure import IndexMap, selected
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import parse_to, structural, unwrapped
+from sparsa.torch_internals import untraced, parse_to, structural, unwrapped
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -80,6 +80,7 @@ def _choose(pattern: Pattern, which: Any) -> tuple[Pattern, IndexMap]:
 
 
 @operation
+@untraced
 def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> SparseTensor:
     """The entries that a mask, a list of positions or a slice picks out of `A.values`."""
     pattern, positions = _choose(A.pattern, which)
@@ -87,6 +88,7 @@ def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> Sp
 
 
 @operation
+@untraced
 def drop_zeros(A: SparseTensor) -> SparseTensor:
     """`A` without the entries that are zero throughout, once repeats are merged."""
     A = without_repeats(A)
@@ -111,12 +113,13 @@ def _new_split(A: SparseTensor, shape: tuple[int, ...], sparse_dim: int | None) 
 
 
 @operation
+@untraced
 def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int | None = None) -> SparseTensor:
     """A tensor like `A` with no entries. Unless told otherwise, it keeps the shape and the number of dense dimensions."""
     shape = as_shape(A.shape if shape is None else shape)
     split = _new_split(A, shape, sparse_dim)
     pattern = _empty_pattern(A.pattern, shape[:split])
-    return wrap(pattern, A.values.new_empty(0, *(pattern.blocksize or ()), *shape[split:]))
+    return wrap(pattern, A.values[:0].clone().reshape(0, *(pattern.blocksize or ()), *shape[split:]))
 
 
 @structural
@@ -125,6 +128,7 @@ def _widened(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
 
 
 @operation
+@untraced
 def resize(A: SparseTensor, shape: Sequence[int], sparse_dim: int | None = None) -> SparseTensor:
     """`A` within larger bounds. Grown dense dimensions are filled with zeros. With no entries, any shape goes."""
     shape = as_shape(shape)

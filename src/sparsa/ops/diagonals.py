@@ -53,6 +53,7 @@ def _diagonal_mask(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
 
 
 @operation
+@untraced
 def matmul_diag(a: Any, b: Any) -> Tensor:
     """The diagonal of `a @ b` for sparse or dense matrices, as a dense tensor `(*batch, length)`."""
     a, b = product_operands(a, b)

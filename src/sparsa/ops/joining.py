@@ -18,7 +18,7 @@ from sparsa.ops.layout import alike, unblocked
 from sparsa.ops.operands import promoted
 from sparsa.ops.shape import check_matrix, unsqueeze, value_dim
 from sparsa.pattern import Pattern, trusted_pattern
-from sparsa.torch_internals import structural
+from sparsa.torch_internals import untraced, structural
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -78,6 +78,7 @@ def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | N
 
 
 @operation
+@untraced
 def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
     """The tensors end to end along an existing dimension."""
     items = _prepared(items, "cat")
@@ -94,6 +95,7 @@ def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
 
 
 @operation
+@untraced
 def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> SparseTensor:
     """The tensors along a new dimension. They may hold any number of entries; with `pad`, their shapes may differ too."""
     items = _prepared(items, "stack")
@@ -109,6 +111,7 @@ def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> 
 
 
 @operation
+@untraced
 def block_diag(items: Iterable[SparseTensor]) -> SparseTensor:
     """The matrices along the diagonal of one large matrix. This batches graphs of different sizes."""
     items = _prepared(items, "block_diag")

@@ -18,7 +18,7 @@ from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.structure import IndexMap, expand_ranges, index_map, numbered, occupied
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import structural
+from sparsa.torch_internals import untraced, structural
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -56,6 +56,7 @@ def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
 
 
 @operation
+@untraced
 def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     """The Kronecker product of each pair of matrices, coalesced. Batch and dense dimensions broadcast."""
     check_sparse(A, B)

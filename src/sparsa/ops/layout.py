@@ -16,6 +16,7 @@ from sparsa.kernels.memory import empty, index_dtype, require_room
 from sparsa.ops.structure import IndexMap, arange, index_map, occupied, ranked, unravel
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import gather, segment_sum
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -97,6 +98,7 @@ def _blocking(pattern: Pattern, block: tuple[int, int]) -> tuple[Pattern, IndexM
 
 
 @operation
+@untraced
 def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> SparseTensor:
     """The same tensor in blocks of `(r, c)`, filled out with stored zeros, or with `None` in single entries."""
     block: Blocksize = as_blocksize(blocksize)

@@ -22,6 +22,7 @@ from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.sparse_contraction import contract_sparse
 from sparsa.ops.triangles import is_full_diagonal
 from sparsa.pattern import Pattern, shape_of
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -63,6 +64,7 @@ def refuse_hybrid(name: str, instead: str, *operands: Any) -> None:
             )
 
 
+@untraced
 def _scaled(A: SparseTensor, D: SparseTensor, dim: int) -> SparseTensor:
     """`D @ A` for `dim=-2` and `A @ D` for `dim=-1`, where `D` holds a whole diagonal."""
     length, size = min(D.shape[-2:]), D.shape[dim]
@@ -109,6 +111,7 @@ def spspmm(A: SparseTensor, B: SparseTensor, mask: SparseTensor | Pattern | None
     return matmul(A, B) if mask is None else _channel_product(A, B, mask)
 
 
+@untraced
 def _channel_product(A: SparseTensor, B: SparseTensor, mask: Any) -> SparseTensor:
     A, B = for_product(A, B)
     a_labels, b_labels, out_labels = _cached_labels(A.pattern.shape, B.pattern.shape)

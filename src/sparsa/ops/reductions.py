@@ -19,7 +19,7 @@ from sparsa.ops.operands import cast, check_dense_result
 from sparsa.ops.shape import value_dim, with_shapes
 from sparsa.ops.structure import IndexMap, arange, by_position, groups, index_map, occupied
 from sparsa.primitives import gather, segment_extreme, segment_sum
-from sparsa.torch_internals import in_dual_level, in_transform, structural
+from sparsa.torch_internals import untraced, in_dual_level, in_transform, structural
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -99,6 +99,7 @@ def _by_length(ids: IndexMap) -> list[tuple[IndexMap, IndexMap, int]]:
     return buckets
 
 
+@untraced
 def _prod(groups: _Groups) -> Tensor:
     values = groups.values
     for axis in groups.axes:

@@ -14,6 +14,7 @@ from sparsa.kernels.memory import empty, index_dtype
 from sparsa.ops.layout import unblocked, with_dense_dim
 from sparsa.ops.structure import arange, linear_ids, unravel
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -174,6 +175,7 @@ def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> Pattern:
 
 
 @operation
+@untraced
 def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     """`A` reversed along the given dimensions."""
     chosen, split = as_dims(unpacked(dims), A.ndim), A.sparse_dim

@@ -23,6 +23,7 @@ from sparsa.ops.shape import permute
 from sparsa.ops.structure import IndexMap, index_map, is_modest, numbered, ranked, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum, spgemm
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -113,6 +114,7 @@ def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[list[_Factor], 
     return [left, right, _Factor(product._key([0]), product._key([1]), product)], result, names
 
 
+@untraced
 def contract_sparse(
     A: SparseTensor, a_labels: Labels, B: SparseTensor, b_labels: Labels, out_labels: Labels, mask: Pattern | None = None
 ) -> SparseTensor:

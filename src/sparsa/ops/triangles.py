@@ -15,7 +15,7 @@ from sparsa.ops.shape import check_matrix
 from sparsa.ops.structure import IndexMap, arange, selected, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import structural
+from sparsa.torch_internals import untraced, structural
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -34,6 +34,7 @@ def _main_line(pattern: Pattern, offset: int) -> tuple[Pattern, IndexMap]:
     return trusted_pattern(band._columns([*range(len(batch)), -2 if offset >= 0 else -1]), (*batch, length)), positions
 
 
+@untraced
 def _part(A: SparseTensor, name: str, build: Callable, *arguments: object) -> SparseTensor:
     check_matrix(A, name)
     A = unblocked(A)
@@ -71,6 +72,7 @@ def _is_diagonal(pattern: Pattern) -> bool:
     return torch.equal(*pattern._columns([-2, -1]))
 
 
+@untraced
 def is_full_diagonal(pattern: Pattern) -> bool:
     """Whether the entries are exactly the main diagonal of each matrix, in order."""
     *batch, rows, cols = pattern._grid

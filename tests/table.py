@@ -1,0 +1,232 @@
+"""The operation table. A row gets the dense, gradient, dtype, transform and compile checks, on each kind of tensor."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+import sparsa
+from support import KINDS, Kind, Layers, make, numbers
+
+
+class Row(NamedTuple):
+    run: Callable  # of the tensor and the extra operands
+    oracle: Callable | None = None  # of the tensor's `Info` and the dense operands; by default `run` on dense ones
+    extras: Callable = lambda t: ()  # shapes of dense operands, and kinds of sparse ones
+    only: str = ""  # "plain", "hybrid"
+    dtypes: str = "all"  # or "ordered", "inexact", "real"
+
+
+class Info:
+    """What an oracle knows of the first operand."""
+
+    def __init__(self, kind):
+        *self.batch, self.n, self.m = kind.sparse
+        self.kind, self.shape, self.channels = kind, (*kind.sparse, *kind.dense), kind.dense
+        self.row, self.col = len(kind.sparse) - 2, len(kind.sparse) - 1
+
+    def like(self, *sparse, dense=None):
+        return Kind(sparse or self.kind.sparse, self.channels if dense is None else dense, nnz=11)
+
+    def matrices(self, function):
+        """`function` on the matrix dimensions."""
+        return function(self.dense.movedim((self.row, self.col), (-2, -1))).movedim((-2, -1), (self.row, self.col))
+
+
+def _softmax(scores, stored, dims):
+    top = scores.masked_fill(~stored, -math.inf).detach().amax(dims, keepdim=True).nan_to_num(neginf=0)
+    weights = (scores - top).masked_fill(~stored, -math.inf).exp()
+    return weights / (weights.sum(dims, keepdim=True) + ~stored.any(dims, keepdim=True))
+
+
+def _over_stored(name, terms, stored, dims):
+    stored = stored.expand_as(terms)
+    if name == "mean":
+        return (terms * stored).sum(dims) / stored.sum(dims).clamp(min=1)
+    if name == "prod":
+        result = terms.masked_fill(~stored, 1).prod(dims[1]).prod(dims[0])
+    else:
+        loser = terms.detach().min() if name == "amax" else terms.detach().max()
+        result = getattr(torch.where(stored, terms, loser - (name == "amax") * 2 + 1 if terms.is_floating_point() else loser), name)(dims)
+    return result.masked_fill(~stored.any(dims), 0)
+
+
+def _attention(t, q, k, v):
+    layers, stored = (x if t.channels else x[..., None] for x in (t.layers, t.stored))
+    scores = torch.einsum("...ihd,...jhd->...ijh", q, k) / math.sqrt(q.shape[-1]) + layers
+    return torch.einsum("...ijh,...jhd->...ihd", _softmax(scores, stored.expand_as(scores), (0, -2)).sum(0), v)
+
+
+def _aggregate(name):
+    return Row(
+        lambda A, X: sparsa.spmm(A, X, name),
+        lambda t, X: _over_stored(name, t.layers[..., None] * X[..., None, :, :], t.stored[..., None], (0, -2)),
+        lambda t: [(t.m, 3)], "plain", "inexact" if name == "mean" else "real",
+    )  # fmt: skip
+
+
+def _reduce(name):
+    dtypes = {"mean": "inexact", "prod": "all"}.get(name, "ordered")
+    return Row(lambda A: A.reduce(name, A.sparse_dim - 1), lambda t: _over_stored(name, t.layers, t.stored, (0, t.col + 1)), dtypes=dtypes)
+
+
+def _same(run):
+    return Row(run, lambda t: t.dense)
+
+
+def _kron(t, B):
+    letters = "h" * len(t.channels)
+    product = torch.einsum(f"...ij{letters},kl{letters}->...ikjl{letters}", t.dense, B)
+    return product.reshape(*t.batch, t.n * 2, t.m * 3, *t.channels)
+
+
+def _block_diag(t, B):
+    later = (0, 0) * len(t.channels)
+    return functional.pad(t.dense, (*later, 0, 2, 0, 3)) + functional.pad(B, (*later, t.m, 0, t.n, 0))
+
+
+def _diagonal_of(x):
+    return x.diagonal(0, -2, -1)
+
+
+PICKS = [1, 0, 1, -1]
+TABLE = {
+    "to_dense": _same(lambda A: A.to_dense()),
+    "coalesce": _same(lambda A: A.coalesce()),
+    "clone": _same(lambda A: A.clone()),
+    "unblock": _same(lambda A: A.with_blocksize(None)),
+    "block": _same(lambda A: A.with_blocksize((4, 2))),
+    "sparser": _same(lambda A: A.with_dense_dim(0)),
+    "denser": _same(lambda A: A.with_dense_dim(A.dense_dim + 1)),
+    "resize": Row(lambda A: A.resize([size + 1 for size in A.shape]), lambda t: functional.pad(t.dense, (0, 1) * len(t.shape))),
+    "mT": Row(lambda A: A.mT, lambda t: t.dense.transpose(t.row, t.col)),
+    "transpose": Row(lambda A: A.transpose(0, -1)),
+    "permute": Row(lambda A: A.permute(*range(1, A.ndim), 0)),
+    "reshape": Row(lambda A: A.reshape(3, -1, 2)),
+    "flatten": Row(lambda A: A.flatten(0, 1)),
+    "unsqueeze": Row(lambda A: A.unsqueeze(1).unsqueeze(-1)),
+    "squeeze": Row(lambda A: A[:1].squeeze(0)),
+    "expand": Row(lambda A: A.unsqueeze(1).expand(2, -1, 3, *A.shape[1:])),
+    "flip": Row(lambda A: A.flip(0, -1)),
+    "item": Row(lambda A: A[1]),
+    "slices": Row(lambda A: A[1:, ::2]),
+    "last": Row(lambda A: A[..., None, 1]),
+    "picks": Row(lambda A: A[PICKS]),
+    "pairs": Row(lambda A: A[PICKS, [0, 1, 0, 2]]),
+    "index_select": Row(lambda A: A.index_select(-1, torch.tensor([1, 1, 0]))),
+    "unbind": Row(lambda A: A.unbind(1)[2]),
+    "diagonal": Row(lambda A: A.diagonal(1), lambda t: t.dense.diagonal(1, t.row, t.col).movedim(-1, t.row)),
+    "tril": Row(lambda A: A.tril(), lambda t: t.matrices(torch.tril)),
+    "triu": Row(lambda A: A.triu(-1), lambda t: t.matrices(lambda x: x.triu(-1))),
+    "cat": Row(lambda A, B: torch.cat([A, B, A], 1), extras=lambda t: [t.like()]),
+    "cat_last": Row(lambda A, B: torch.cat([A, B], -1), extras=lambda t: [t.like()]),
+    "stack": Row(lambda A, B: torch.stack([A, B]), extras=lambda t: [t.like()]),
+    "stack_last": Row(lambda A, B: torch.stack([A, B], -1), extras=lambda t: [t.like()]),
+    "block_diag": Row(lambda A, B: sparsa.block_diag([A, B]), _block_diag, lambda t: [t.like(*t.batch, 3, 2)]),
+    "kron": Row(sparsa.kron, _kron, lambda t: [t.like(2, 3)]),
+    "add": Row(lambda A, B: A + B, extras=lambda t: [t.like()]),
+    "add_itself": Row(lambda A: A + A),
+    "add_broadcast": Row(lambda A, B: B + A, extras=lambda t: [t.like(2, *[1] * len(t.batch), 1, t.m)]),
+    "sub_dense": Row(lambda A, X: X - A, extras=lambda t: [t.shape], dtypes="inexact"),
+    "mul": Row(lambda A, B: A * B, extras=lambda t: [t.like()]),
+    "mul_itself": Row(lambda A: A * A),
+    "mul_broadcast": Row(lambda A, B: A * B, extras=lambda t: [t.like(2, *[1] * len(t.batch), t.n, 1)]),
+    "scale_rows": Row(lambda A, X: X * A, extras=lambda t: [(t.n, *[1] * (1 + len(t.channels)))]),
+    "scale_up": Row(lambda A, X: A * X, extras=lambda t: [(2, *t.shape)]),
+    "scale": Row(lambda A: 2.5 * A / 3),
+    "div": Row(lambda A, X: A / (X * X + 1), extras=lambda t: [t.shape[-1:]], dtypes="real"),
+    "pow": Row(lambda A: A**2),
+    "neg": Row(lambda A: -A, dtypes="inexact"),
+    "tanh": Row(torch.tanh),
+    "relu": Row(torch.relu, dtypes="real"),
+    "clamp": Row(lambda A: A.clamp(-0.5, 0.75), dtypes="real"),
+    "maximum": Row(lambda A, B: torch.maximum(A, B), extras=lambda t: [t.like()], dtypes="ordered"),
+    "sum": Row(lambda A: A.sum()),
+    "sum_first": Row(lambda A: A.sum(0)),
+    "sum_last": Row(lambda A: A.sum(-1, keepdim=True)),
+    "sum_sparse": Row(lambda A: A.sum(1, sparse=True), lambda t: t.dense.sum(1)),
+    "mean": Row(lambda A: A.mean((0, -1)), dtypes="inexact"),
+    "amax": Row(lambda A: A.amax(1), dtypes="ordered"),
+    "amin": Row(lambda A: A.amin((0, -1)), dtypes="ordered"),
+    "prod": Row(lambda A: A.prod(-1)),
+    **{f"reduce_{name}": _reduce(name) for name in ("mean", "amax", "amin", "prod")},
+    "softmax": Row(lambda A: A.softmax(A.sparse_dim - 1), lambda t: _softmax(t.layers, t.stored, (0, t.col + 1)).sum(0), dtypes="real"),
+    "softmax_first": Row(lambda A: A.softmax(0), lambda t: _softmax(t.layers, t.stored, (0, 1)).sum(0), dtypes="real"),
+    "matmul": Row(lambda A, X: A @ X, extras=lambda t: [(*t.batch, t.m, 3)], only="plain"),
+    "matmul_broadcast": Row(lambda A, X: A @ X, extras=lambda t: [(2, *[1] * len(t.batch), t.m, 3)], only="plain"),
+    "matvec": Row(lambda A, x: A @ x, extras=lambda t: [(t.m,)], only="plain"),
+    "rmatmul": Row(lambda A, X: X @ A, extras=lambda t: [(3, t.n)], only="plain"),
+    "vecmat": Row(lambda A, x: x @ A, extras=lambda t: [(t.n,)], only="plain"),
+    "matmul_sparse": Row(lambda A, X: sparsa.matmul(A, X, sparse=True), lambda t, X: t.dense @ X, lambda t: [(t.m, 3)], "plain"),
+    "rmatmul_sparse": Row(lambda A, X: sparsa.matmul(X, A, sparse=True), lambda t, X: X @ t.dense, lambda t: [(3, t.n)], "plain"),
+    **{f"spmm_{name}": _aggregate(name) for name in ("mean", "amax", "amin")},
+    "spspmm": Row(lambda A, B: A @ B, extras=lambda t: [t.like(*t.batch, t.m, 3)], only="plain"),
+    "spspmm_broadcast": Row(lambda A, B: B @ A, extras=lambda t: [t.like(3, t.n)], only="plain"),
+    "spspmm_masked": Row(
+        lambda A, B: sparsa.spspmm(A, B, A), lambda t, B: t.dense @ B * t.stored[0], lambda t: [t.like(t.m, t.m)], "plain"
+    ),
+    "diagonal_left": Row(lambda A, d: sparsa.diag(d, (5, 4)) @ A, lambda t, d: functional.pad(d[:, None] * t.dense, (0, 0, 0, 1)), lambda t: [(4,)], "plain"),
+    "diagonal_right": Row(lambda A, d: A @ sparsa.diag(d, (6, 3)), lambda t, d: t.dense[..., :3] * d, lambda t: [(3,)], "plain"),
+    "sddmm": Row(sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(*t.batch, t.n, 3), (3, t.m)], "plain"),
+    "sddmm_broadcast": Row(sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(t.n, 3), (2, 1, 3, t.m)], "plain"),
+    "bspmm": Row(sparsa.bspmm, lambda t, X: torch.einsum("...ijh,jfh->...ifh", t.dense, X), lambda t: [(t.m, 3, 2)], "hybrid"),
+    "bspmv": Row(sparsa.bspmm, lambda t, X: (t.dense * X).sum(-2, dtype=X.dtype), lambda t: [(t.m, 2)], "hybrid"),
+    "bsddmm": Row(sparsa.bsddmm, lambda t, X, Y: t.dense * torch.einsum("ikh,kjh->ijh", X, Y), lambda t: [(t.n, 3, 2), (3, t.m, 2)], "hybrid"),
+    "bspspmm": Row(sparsa.bspspmm, lambda t, B: torch.einsum("...ikh,kjh->...ijh", t.dense, B), lambda t: [t.like(t.m, 3)], "hybrid"),
+    "matmul_diag": Row(sparsa.matmul_diag, lambda t, X: _diagonal_of(t.dense @ X), lambda t: [(t.m, 3)], "plain"),
+    "matmul_diag_sparse": Row(sparsa.matmul_diag, lambda t, B: _diagonal_of(t.dense @ B), lambda t: [t.like(t.m, 5)], "plain"),
+    "bilinear_diag": Row(sparsa.bilinear_diag, lambda t, D, B: _diagonal_of(t.dense @ D @ B), lambda t: [(t.m, 3), t.like(3, 4)], "plain"),
+    "attention": Row(sparsa.attention, _attention, lambda t: [(*t.batch, t.n, 2, 4), (t.m, 2, 4), (t.m, 2, 3)], dtypes="real"),
+    "outer_sum": Row(
+        lambda A, u, v: sparsa.outer_sum(A, u, v).sum(-1),
+        lambda t, u, v: ((u[..., None, :] + v[..., None, :, :]) * t.stored.sum(0).reshape(*t.kind.sparse, -1)[..., :1]).sum(-1),
+        lambda t: [(*t.batch, t.n, 3), (*t.batch, t.m, 3)], dtypes="inexact",
+    ),
+    "extract": Row(sparsa.extract, lambda t, D: D * t.stored[0], lambda t: [t.shape]),
+    "dot_general": Row(
+        lambda A, X: sparsa.dot_general(A, X, (((-1,), (0,)), ((0,), (2,)))),
+        lambda t, X: torch.einsum("b...k,kfb->b...f", t.dense, X), lambda t: [(t.shape[-1], 3, t.shape[0])],
+    ),
+    "dot_general_sparse": Row(
+        lambda A, B: sparsa.dot_general(A, B, (((0, 1), (1, 0)), ((), ()))),
+        lambda t, B: torch.einsum("ij...,jik->...k", t.dense, B), lambda t: [t.like(t.shape[1], t.shape[0], 3, dense=())],
+    ),
+    "einsum": Row(lambda A, X, Y: torch.einsum("ij...,ik,jk->ij...", A, X, Y), extras=lambda t: [(t.shape[0], 3), (t.shape[1], 3)]),
+    "linear": Row(lambda A, x, b: functional.linear(x, A[0] if A.ndim > 2 else A, b), extras=lambda t: [(2, 3, t.m), (t.n,)], only="plain"),
+}  # fmt: skip
+
+
+class Case:
+    """A row on one kind of tensor, as two functions of the same dense inputs."""
+
+    def __init__(self, name, kind, dtype=torch.float64):
+        self.row, self.info = TABLE[name], Info(KINDS[kind])
+        specs = [KINDS[kind], *self.row.extras(self.info)]
+        self.operands = [make(spec, dtype) if isinstance(spec, Kind) else numbers(spec, dtype) for spec in specs]
+        self.layers = [Layers(x) if isinstance(x, sparsa.SparseTensor) else None for x in self.operands]
+        self.inputs = tuple(x.values if layers else x for x, layers in zip(self.operands, self.layers))
+
+    def result(self, *inputs):
+        return self.row.run(*(x.with_values(v) if layers else v for x, layers, v in zip(self.operands, self.layers, inputs)))
+
+    def run(self, *inputs):
+        return self.result(*inputs).to_dense()
+
+    def oracle(self, *inputs):
+        first, *others = (layers.dense(v) if layers else v for layers, v in zip(self.layers, inputs))
+        if self.row.oracle is None:
+            return self.row.run(first, *others)
+        self.info.dense, self.info.layers, self.info.stored = first, self.layers[0].of(inputs[0]), self.layers[0].stored
+        return self.row.oracle(self.info, *others)
+
+
+def kinds_for(name):
+    only = TABLE[name].only
+    return [kind for kind, spec in KINDS.items() if not only or bool(spec.dense) == (only == "hybrid")]
+
+
+ALL_CASES = [(name, kind) for name in TABLE for kind in kinds_for(name)]
+# One hard kind for each row, for the checks that are slow.
+HARD_CASES = [(name, "ragged" if TABLE[name].only == "plain" else "everything") for name in TABLE]

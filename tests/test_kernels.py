@@ -1,0 +1,231 @@
+"""Each backend at sizes that reach every tile shape, long rows and 64-bit indices, against float64 dense torch."""
+
+import math
+
+import pytest
+import torch
+
+import sparsa
+from sparsa.kernels import memory
+from support import Kind, Layers, check, dense, make, numbers, run_python, skewed
+
+
+def _small(backend, **options):
+    """Triton's interpreter is slow; its rows are cut at 64, the CPU's at 1,024."""
+    is_interpreted = backend == "gpu" and not torch.cuda.is_available()
+    return skewed(20, 15, 60, 150, **options) if is_interpreted else skewed(**options)
+
+
+def _close(actual, expected, ulps=8):
+    assert (actual.to(expected.dtype) - expected).abs().max() <= ulps * torch.finfo(actual.dtype).eps * expected.abs().max()
+
+
+def _with_gradients(function, oracle, *inputs, ulps=8):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    wide = [x.detach().to(torch.promote_types(x.dtype, torch.float64)).requires_grad_() for x in inputs]
+    actual, expected = function(*inputs), oracle(*wide)
+    weights = torch.randn_like(actual)
+    results = [(out, *torch.autograd.grad(out, xs, weights.to(out.dtype))) for out, xs in ((actual, inputs), (expected, wide))]
+    for pair in zip(*results):
+        _close(*pair, ulps)
+
+
+def _dense_of(A):
+    return lambda values: values.new_zeros(A.shape).index_put(tuple(A.indices), values, accumulate=True)
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 37, 128, 150, 300])
+def test_product_at_each_width(backend, width):
+    A = _small(backend, dtype=torch.float32)
+    _with_gradients(lambda v, x: A.with_values(v) @ x, lambda v, x: _dense_of(A)(v) @ x, A.values, torch.randn(A.shape[1], width))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64], ids=str)
+def test_product_in_each_type(backend, dtype):
+    A = _small(backend, dtype=dtype)
+    x = numbers((A.shape[1], 21), dtype)
+    _with_gradients(lambda v, x: A.with_values(v) @ x, lambda v, x: _dense_of(A)(v) @ x, A.values, x, ulps=1 if dtype.itemsize == 2 else 32)
+
+
+@pytest.mark.parametrize(("width", "channels"), [(1, 4), (5, 4), (40, 8), (4, 3), (2, 32), (16, 12)])
+@pytest.mark.parametrize("equation", ["ijh,jfh->ifh", "ijh,jhf->ihf"])
+def test_channels(backend, width, channels, equation):
+    A = _small(backend, dtype=torch.float32, dense_shape=(channels,))
+    x = torch.randn(A.shape[1], *((width, channels) if equation.endswith("h") else (channels, width)))
+    _with_gradients(
+        lambda v, x: sparsa.einsum(equation, A.with_values(v), x), lambda v, x: torch.einsum(equation, _dense_of(A)(v), x), A.values, x
+    )
+
+
+@pytest.mark.parametrize(
+    ("block", "width", "dtype"),
+    [((16, 16), 70, torch.float32), ((32, 32), 16, torch.float16), ((5, 70), 3, torch.float64), ((66, 1), 1, torch.float32)],
+)
+def test_blocks(backend, block, width, dtype):
+    A = make(Kind((3 * block[0], 2 * block[1]), block=block, nnz=5), dtype)
+    layers, x = Layers(A), numbers((A.shape[1], width), dtype)
+    _with_gradients(lambda v, x: A.with_values(v) @ x, lambda v, x: layers.dense(v) @ x, A.values, x)
+
+
+def _entry_softmax(scores, rows, count):
+    top = scores.new_full((count, *scores.shape[1:]), -math.inf).index_reduce(0, rows, scores.detach(), "amax")
+    weights = (scores - top[rows]).exp()
+    return weights / torch.zeros_like(top).index_add(0, rows, weights)[rows]
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [((), torch.float32), ((3,), torch.float64), ((20,), torch.float16)])
+def test_softmax(backend, channels, dtype):
+    A = _small(backend, dtype=dtype, dense_shape=channels)
+    _with_gradients(lambda v: A.with_values(v).softmax(1).values, lambda v: _entry_softmax(v, A.indices[0], len(A)), 5 * A.values, ulps=32)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_width", "value_width", "dtype"),
+    [(4, 32, 32, torch.float32), (3, 5, 20, torch.float64), (8, 4, 8, torch.float16), (1, 300, 2, torch.float32)],
+)
+def test_attention(backend, heads, key_width, value_width, dtype):
+    if backend == "gpu" and not torch.cuda.is_available():
+        heads = min(heads, 2)
+    A = _small(backend, dtype=dtype, dense_shape=(heads,))
+    rows, cols = A.indices
+
+    def oracle(bias, q, k, v):
+        weights = _entry_softmax((q[rows] * k[cols]).sum(-1) / math.sqrt(key_width) + bias, rows, len(q))
+        return v.new_zeros(len(q), *v.shape[1:]).index_add(0, rows, weights[..., None] * v[cols])
+
+    q, k, v = (numbers((n, heads, width), dtype) for n, width in zip((*A.shape[:2], A.shape[1]), (key_width, key_width, value_width)))
+    _with_gradients(lambda bias, *qkv: sparsa.attention(A.with_values(bias), *qkv), oracle, A.values, q, k, v, ulps=32)
+
+
+@pytest.mark.parametrize(("block", "width", "dtype"), [((16, 16), 16, torch.float32), ((6, 24), 20, torch.float16)])
+def test_block_attention(backend, block, width, dtype):
+    causal = torch.ones(48, 48, dtype=torch.bool).tril()
+    mask = sparsa.from_dense(causal, blocksize=block)
+    layers = Layers(mask)
+
+    def oracle(bias, q, k, v):
+        scores = layers.dense(bias).masked_fill(~causal, -math.inf)
+        return torch.nn.functional.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), scores).transpose(0, 1)
+
+    operands = [numbers(mask.values.shape, dtype), *(numbers((48, 2, width), dtype) for _ in range(3))]
+    _with_gradients(lambda bias, *qkv: sparsa.attention(mask, *qkv, bias=bias), oracle, *operands, ulps=32)
+
+
+@pytest.mark.parametrize("block", [None, (4, 4)])
+def test_attention_dropout_has_the_gradient_of_its_own_mask(backend, block):
+    pattern = sparsa.from_dense(torch.ones(8, 8).tril(), blocksize=block).pattern
+
+    def attend(*qkv):
+        torch.manual_seed(3)
+        return sparsa.attention(pattern, *qkv, dropout_p=0.4)
+
+    qkv = [torch.randn(8, 2, 4, requires_grad=True) for _ in range(3)]
+    fused, composite = (torch.autograd.grad(attend(*qkv).square().sum(), qkv, create_graph=graph) for graph in (False, True))
+    torch.testing.assert_close(fused, composite)
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_extremes(backend, name):
+    A = _small(backend, dtype=torch.float32)
+    rows, cols = A.indices
+
+    def oracle(v, x):
+        return x.new_zeros(len(A), 70).index_reduce(0, rows, v[:, None] * x[cols], "a" + name, include_self=False)
+
+    _with_gradients(lambda v, x: sparsa.spmm(A.with_values(v), x, name), oracle, A.values, torch.randn(A.shape[1], 70))
+    poisoned = A.values.index_fill(0, (rows == 4).nonzero()[100], math.nan)
+    assert A.with_values(poisoned).reduce(name, 1).isnan().tolist() == [row == 4 for row in range(len(A))]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("channels", [1, 5])
+def test_sparse_products(backend, masked, channels):
+    is_interpreted = backend == "gpu" and not torch.cuda.is_available()
+    shape = (6, 12, 10, 10) if is_interpreted else (30, 3000, 500, 2500)
+    A, B = (skewed(*shape, dense_shape=(channels,)).coalesce() for _ in range(2))
+    mask = make(Kind((shape[0], shape[0]), nnz=25))
+    keep = Layers(mask).stored[0][..., None] if masked else 1
+    _with_gradients(
+        lambda a, b: sparsa.bspspmm(A.with_values(a), B.with_values(b).T, mask if masked else None).to_dense(),
+        lambda a, b: torch.einsum("ikh,jkh->ijh", _dense_of(A)(a), _dense_of(B)(b)) * keep, A.values, B.values, ulps=32,
+    )  # fmt: skip
+
+
+def test_symbolic_product_over_many_columns():
+    A, B = sparsa.random((40, 2000), nnz=3000), sparsa.random((2000, 300_000), nnz=90_000)
+    C, expected = A @ B, (A.to_scipy() @ B.to_scipy()).sorted_indices()
+    assert C.indices[1].tolist() == expected.indices.tolist()
+    torch.testing.assert_close(C.values, torch.from_numpy(expected.data))
+
+
+def test_rows_cut_more_than_once(backend):
+    count = 5000 if backend == "gpu" else 1_200_000
+    A = sparsa.from_coo(torch.stack([torch.ones(count, dtype=torch.int64), torch.arange(count)]), torch.full((count,), 0.1))
+    _close(A @ torch.ones(count), torch.tensor([0, count * A.values[0].double()], dtype=torch.float64), ulps=64)
+
+
+@pytest.mark.parametrize("name", ["matmul", "sddmm", "spspmm_masked", "add", "attention", "spmm_amax", "softmax", "kron", "picks", "block", "amax"])
+def test_wide_indices(backend, name, monkeypatch):
+    from test_operations import test_value_and_gradient
+
+    monkeypatch.setattr(memory, "INT32_LIMIT", 2)
+    assert sparsa.eye(4).pattern._coords.dtype == torch.int64
+    test_value_and_gradient(name, "repeats")
+
+
+def test_large_structure_work():
+    A, B = (skewed(5000, 7000, 200_000, 3000) for _ in range(2))
+    for actual, expected in ((A.coalesce(), A.to_torch()), (A + B, A.to_torch() + B.to_torch()), (A * B, A.to_torch() * B.to_torch())):
+        assert torch.equal(actual.indices, expected.coalesce().indices())
+        torch.testing.assert_close(actual.values, expected.coalesce().values())
+    x = torch.randn(3, 300, 402, 3) * (torch.rand(3, 300, 402, 1) < 0.02)
+    assert torch.equal(sparsa.from_dense(x).indices, x.nonzero().T)
+    for options in ({"dense_dim": 1}, {"dense_dim": 1, "blocksize": (3, 67)}, {"dense_dim": 2}):
+        assert torch.equal(dense(sparsa.from_dense(x, **options).with_blocksize(None).drop_zeros()), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(2, 131, 70), (5, 3), (16, 1000)])
+def test_strided_operands(dtype, shape):
+    x = numbers(shape, dtype)
+    assert torch.equal(sparsa.eye(shape[-1], dtype=dtype) @ x.mT, x.mT)
+    assert torch.equal(x @ sparsa.eye(shape[-1], dtype=dtype), x)
+    assert torch.equal(sparsa.eye(shape[-2], dtype=dtype) @ x[..., ::2], x[..., ::2])
+
+
+def test_lazy_conjugates_and_zero_tensors():
+    A, x = make(Kind((4, 6)), torch.complex128), numbers((6, 2), torch.complex128)
+    check(A.conj() @ x.conj(), dense(A).conj() @ x.conj())
+    check(A.real @ x.conj().imag, -dense(A).real @ x.imag)
+    check(A.real @ torch._efficientzerotensor(6, 2, dtype=torch.float64), torch.zeros(4, 2, dtype=torch.float64))
+
+
+def test_same_bits_at_any_thread_count(threads):
+    A, x = skewed(3000, 3000, 100_000, 5000, torch.float32), torch.randn(3000, 2, 16)
+
+    def results(A):
+        values, features = A.values.clone().requires_grad_(), x.clone().requires_grad_()
+        A = A.with_values(values)
+        outs = [A @ features.flatten(1), A @ features[:, 0, 0], A.sum(0), A.softmax(0).values, A.coalesce().values]
+        outs += [sparsa.attention(A, features, features, features), sparsa.spspmm(A, A, A).values, sparsa.spmm(A, features[:, 0], "max")]
+        return [*outs, *(g for out in outs for g in torch.autograd.grad(out, [values, features], out.detach(), materialize_grads=True))]
+
+    threads(1)
+    first = results(A)
+    for count in (2, 5):
+        threads(count)
+        for again in (A, A, A, sparsa.from_coo(A.indices, A.values, A.shape)):
+            assert all(torch.equal(a, b) for a, b in zip(first, results(again)))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
+def test_on_avx2(tmp_path):
+    code = """
+        import torch, sparsa
+        from sparsa.kernels.cpu.tiles import REGISTER_BYTES
+        A, x = sparsa.random((64, 64), 0.3), torch.randn(64, 77)
+        for A, x in ((A, x), (A.with_blocksize(16), x), (A.half(), x.half())):
+            torch.testing.assert_close(A @ x, (A.to_dense().double() @ x.double()).to(x.dtype), atol=1e-3, rtol=2e-3)
+        print(REGISTER_BYTES)
+    """
+    assert run_python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", NUMBA_CACHE_DIR=str(tmp_path)) == "32"
