@@ -100,7 +100,7 @@ def matrix(rows, **options):
     return sparsa.from_dense(torch.tensor(rows, dtype=options.pop("dtype", torch.float32)), **options)
 
 
-def skewed(rows=300, cols=200, nnz=3000, longest=2500, dtype=torch.float64, dense_shape=()):
+def skewed(rows=300, cols=200, nnz=3000, longest=4500, dtype=torch.float64, dense_shape=()):
     """Unsorted, with repeats, empty rows, one long row and one long column."""
     indices = torch.stack([torch.randint(rows // 2, (nnz + 2 * longest,)) * 2, torch.randint(cols, (nnz + 2 * longest,))])
     indices[0, :longest], indices[1, longest : 2 * longest] = 4, 3

@@ -11,7 +11,7 @@ from support import Kind, Layers, check, dense, make, numbers, run_python, skewe
 
 
 def _small(backend, **options):
-    """Triton's interpreter is slow; its rows are cut at 64, the CPU's at 1,024."""
+    """Triton's interpreter is slow; its rows are cut at 64, the CPU's at 4,096."""
     is_interpreted = backend == "gpu" and not torch.cuda.is_available()
     return skewed(20, 15, 60, 150, **options) if is_interpreted else skewed(**options)
 
@@ -159,7 +159,7 @@ def test_symbolic_product_over_many_columns():
 
 
 def test_rows_cut_more_than_once(backend):
-    count = 5000 if backend == "gpu" else 1_200_000
+    count = 5000 if backend == "gpu" else 17_000_000 if backend == "cpu" else 100_000
     A = sparsa.from_coo(torch.stack([torch.ones(count, dtype=torch.int64), torch.arange(count)]), torch.full((count,), 0.1))
     _close(A @ torch.ones(count), torch.tensor([0, count * A.values[0].double()], dtype=torch.float64), ulps=64)
 
@@ -175,7 +175,7 @@ def test_wide_indices(backend, name, monkeypatch):
 
 def test_large_structure_work():
     A, B = (skewed(5000, 7000, 200_000, 3000) for _ in range(2))
-    for actual, expected in ((A.coalesce(), A.to_torch()), (A + B, A.to_torch() + B.to_torch()), (A * B, A.to_torch() * B.to_torch())):
+    for actual, expected in ((A.coalesce(), A.to_torch()), (A + B, A.to_torch() + B.to_torch()), (A * B, A.to_torch().coalesce() * B.to_torch().coalesce())):
         assert torch.equal(actual.indices, expected.coalesce().indices())
         torch.testing.assert_close(actual.values, expected.coalesce().values())
     x = torch.randn(3, 300, 402, 3) * (torch.rand(3, 300, 402, 1) < 0.02)

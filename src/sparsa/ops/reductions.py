@@ -111,7 +111,7 @@ def _prod(groups: _Groups) -> Tensor:
         result = result + segment_sum(products, *members)
     if groups.size is None:
         return result
-    return result.masked_fill(groups.has_unstored(), 0) if groups.size else torch.ones_like(result)
+    return result.masked_fill(groups.has_unstored(), 0) if groups.size else result + 1
 
 
 _REDUCTIONS: dict[str, Callable[[_Groups], Tensor]] = {

@@ -12,7 +12,8 @@ from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.kernels.rows import Pieces, Rows, Sizes, cut
 
-CHUNK = 1024  # the longest run of entries that is summed in one go
+CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense product
+_PIECE = 16 * CHUNK  # the most of a row that one thread takes
 _WINDOW_WORK = 2048
 
 
@@ -51,6 +52,25 @@ def _add_entry(total: Any, slot: int, cols: Any, order: Any, values: Any, channe
     return fma(spread(weights, total), row, total)
 
 
+@helper
+def _sum_chunk(slot: int, end: int, zero: Any, operands: tuple) -> Any:
+    total = zero
+    if register_count(zero) <= 2 and end - slot >= 8:
+        # So narrow a sum would wait for its own additions: keep four going.
+        second = third = fourth = zero
+        while slot + 4 <= end:
+            total = _add_entry(total, slot, *operands)
+            second = _add_entry(second, slot + 1, *operands)
+            third = _add_entry(third, slot + 2, *operands)
+            fourth = _add_entry(fourth, slot + 3, *operands)
+            slot += 4
+        total = (total + second) + (third + fourth)
+    while slot < end:
+        total = _add_entry(total, slot, *operands)
+        slot += 1
+    return total
+
+
 def _spmm(
     task: int, windows: int, bounds: Any, visits: Any, indptr: Any, cols: Any, order: Any, targets: Any,
     values: Any, x: Any, out: Any, scratch: Any, zero: Any, groups: int, width: int, tiles: int, last: int,
@@ -60,20 +80,10 @@ def _spmm(
     operands = cols, order, advance(values, group * per_tile), groups * per_tile, x + offset, stride, count
     for visit in range(bounds[window], bounds[window + 1]):
         piece = visits[visit]
-        slot, end, total = indptr[piece], indptr[piece + 1], zero
-        if register_count(zero) <= 2 and end - slot >= 8:
-            # So narrow a sum would wait for its own additions: keep four going.
-            second = third = fourth = zero
-            while slot + 4 <= end:
-                total = _add_entry(total, slot, *operands)
-                second = _add_entry(second, slot + 1, *operands)
-                third = _add_entry(third, slot + 2, *operands)
-                fourth = _add_entry(fourth, slot + 3, *operands)
-                slot += 4
-            total = (total + second) + (third + fourth)
-        while slot < end:
-            total = _add_entry(total, slot, *operands)
-            slot += 1
+        start, end, total = indptr[piece], indptr[piece + 1], zero
+        while end - start > CHUNK:
+            total, start = total + _sum_chunk(start, start + CHUNK, zero, operands), start + CHUNK
+        total = total + _sum_chunk(start, end, zero, operands)
         target = through(targets, piece)
         if scratch is not None and target < 0:
             store(scratch, ~target * stride + offset, total, count)
@@ -99,4 +109,4 @@ def _sum_pieces(pieces: Pieces, values: Tensor | None, x: Tensor, out: Tensor, s
 
 def spmm(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes) -> None:
     """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`. No values means ones."""
-    _sum_pieces(rows.kept(cut, CHUNK), values, x, out, sizes)
+    _sum_pieces(rows.kept(cut, _PIECE), values, x, out, sizes)

@@ -15,16 +15,16 @@ from sparsa.kernels.rows import Heads, Pieces, Rows, Sizes
 
 
 @triton.jit
-def _head_rows(x: Any, index: Any, mask: Any, width: Any, TILE: tl.constexpr, SUM: tl.constexpr) -> Any:
+def _head_rows(x: tl.tensor, index: tl.tensor, mask: tl.tensor, width: tl.tensor, TILE: tl.constexpr, SUM: tl.constexpr) -> tl.tensor:
     feature = tl.arange(0, TILE)[None, :]
     return tl.load(x + index * width + feature, mask & (feature < width), 0).to(SUM)
 
 
 @triton.jit
 def _forward(
-    starts: Any, lengths: Any, targets: Any, owners: Any, count: Any, cols: Any, order: Any, heads: Any,
-    key_width: Any, value_width: Any, q: Any, k: Any, v: Any, bias: Any, keep: Any, out: Any, scratch: Any,
-    scores: Any, tops: Any, scratch_tops: Any, totals: Any, scratch_totals: Any, LOWEST: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, heads: tl.tensor,
+    key_width: tl.tensor, value_width: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor, out: tl.tensor, scratch: tl.tensor,
+    scores: tl.tensor, tops: tl.tensor, scratch_tops: tl.tensor, totals: tl.tensor, scratch_totals: tl.tensor, LOWEST: tl.constexpr,
     SCALE: tl.constexpr, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(count, PIECES)
@@ -60,9 +60,9 @@ def _forward(
 
 @triton.jit
 def _backward(
-    starts: Any, lengths: Any, targets: Any, owners: Any, count: Any, cols: Any, order: Any, heads: Any,
-    key_width: Any, value_width: Any, grad: Any, k: Any, v: Any, keep: Any, out: Any, weights: Any,
-    q_grad: Any, scratch: Any, score_grad: Any,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, heads: tl.tensor,
+    key_width: tl.tensor, value_width: tl.tensor, grad: tl.tensor, k: tl.tensor, v: tl.tensor, keep: tl.tensor, out: tl.tensor, weights: tl.tensor,
+    q_grad: tl.tensor, scratch: tl.tensor, score_grad: tl.tensor,
     SCALE: tl.constexpr, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(count, PIECES)

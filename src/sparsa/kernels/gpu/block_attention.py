@@ -13,23 +13,23 @@ from sparsa.kernels.rows import Matrix, Rows
 
 
 @triton.jit
-def _panel(block: Any, head: Any, heads: Any, LINES: tl.constexpr, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> Any:
+def _panel(block: tl.tensor, head: tl.tensor, heads: tl.tensor, LINES: tl.constexpr, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
     """The offsets and the mask of one head's part of a block of rows."""
     line, feature = tl.arange(0, DOWN)[:, None], tl.arange(0, ACROSS)[None, :]
     return ((block.to(tl.int64) * LINES + line) * heads + head) * WIDTH + feature, (line < LINES) & (feature < WIDTH)
 
 
 @triton.jit
-def _read(x: Any, block: Any, head: Any, heads: Any, LINES: tl.constexpr, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> Any:
+def _read(x: tl.tensor, block: tl.tensor, head: tl.tensor, heads: tl.tensor, LINES: tl.constexpr, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
     offsets, mask = _panel(block, head, heads, LINES, WIDTH, DOWN, ACROSS)
     return tl.load(x + offsets, mask, 0)
 
 
 @triton.jit
 def _scores(
-    query: Any, key: Any, bias: Any, entry: Any, head: Any, heads: Any,
+    query: tl.tensor, key: tl.tensor, bias: tl.tensor, entry: tl.tensor, head: tl.tensor, heads: tl.tensor,
     R: tl.constexpr, C: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """A block's scores, -inf in its padding, with the offsets and the mask of its per-entry data."""
     line, column = tl.arange(0, query.shape[0])[:, None], tl.arange(0, key.shape[0])[None, :]
     place, inside = ((entry * R + line) * C + column) * heads + head, (line < R) & (column < C)
@@ -41,8 +41,8 @@ def _scores(
 
 @triton.jit
 def _forward(
-    indptr: Any, cols: Any, order: Any, count: Any, heads: Any, q: Any, k: Any, v: Any, bias: Any, keep: Any,
-    out: Any, statistics: Any, R: tl.constexpr, C: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
+    indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, count: tl.tensor, heads: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor,
+    out: tl.tensor, statistics: tl.tensor, R: tl.constexpr, C: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
     R2: tl.constexpr, C2: tl.constexpr, D2: tl.constexpr, E2: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0) % count, tl.program_id(0) // count
@@ -69,8 +69,8 @@ def _forward(
 
 @triton.jit
 def _backward(
-    indptr: Any, others: Any, order: Any, count: Any, heads: Any, q: Any, k: Any, v: Any, bias: Any, keep: Any,
-    grad: Any, means: Any, statistics: Any, first_grad: Any, v_grad: Any, score_grad: Any,
+    indptr: tl.tensor, others: tl.tensor, order: tl.tensor, count: tl.tensor, heads: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor,
+    grad: tl.tensor, means: tl.tensor, statistics: tl.tensor, first_grad: tl.tensor, v_grad: tl.tensor, score_grad: tl.tensor,
     R: tl.constexpr, C: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
     R2: tl.constexpr, C2: tl.constexpr, D2: tl.constexpr, E2: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -11,7 +11,7 @@ from sparsa.kernels.rows import Rows
 
 
 @triton.jit
-def entry_at(order: Any, slot: Any) -> Any:
+def entry_at(order: tl.tensor, slot: tl.tensor) -> tl.tensor:
     """The entry in one slot."""
     if order is not None:
         slot = tl.load(order + slot)
@@ -20,8 +20,8 @@ def entry_at(order: Any, slot: Any) -> Any:
 
 @triton.jit
 def _block_spmm(
-    indptr: Any, cols: Any, order: Any, row_count: Any, col_count: Any, nnz: Any, values: Any, x: Any, out: Any,
-    width: Any, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
+    indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor, nnz: tl.tensor, values: tl.tensor, x: tl.tensor, out: tl.tensor,
+    width: tl.tensor, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
     BAND: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     program, bands, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(HEIGHT, BAND), tl.cdiv(width, FEATURES)
@@ -43,8 +43,8 @@ def _block_spmm(
 
 @triton.jit
 def _block_sampled(
-    owners: Any, cols: Any, order: Any, row_count: Any, col_count: Any, nnz: Any, a: Any, b: Any, out: Any,
-    width: Any, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
+    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor,
+    width: tl.tensor, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
     BAND: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     program, bands, steps = tl.program_id(0).to(tl.int64), tl.cdiv(HEIGHT, BAND), tl.cdiv(DEPTH, STEP)

@@ -69,7 +69,7 @@ def scratch_for(pieces: Pieces, width: int, like: Tensor, dtype: torch.dtype | N
 
 
 @triton.jit
-def through(table: Any, index: Any, mask: Any) -> Any:
+def through(table: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`table[index]` in 64 bits, where `None` is the identity."""
     if table is not None:
         index = tl.load(table + index, mask, 0)
@@ -77,7 +77,7 @@ def through(table: Any, index: Any, mask: Any) -> Any:
 
 
 @triton.jit
-def store_pieces(out: Any, scratch: Any, target: Any, stride: Any, column: Any, result: Any, mask: Any) -> None:
+def store_pieces(out: tl.tensor, scratch: tl.tensor, target: tl.tensor, stride: tl.tensor, column: tl.tensor, result: tl.tensor, mask: tl.tensor) -> None:
     """Write whole rows to `out`, and the parts of cut rows to `scratch`."""
     if scratch is not None:
         tl.store(scratch + (-1 - target) * stride + column, result, mask & (target < 0))

@@ -1,7 +1,5 @@
 """The sampled product."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,8 +10,8 @@ from sparsa.kernels.rows import Rows, Sizes
 
 @triton.jit
 def _sampled(
-    owners: Any, cols: Any, order: Any, nnz: Any, a: Any, b: Any, out: Any, width: Any, channels: Any,
-    feature_stride: Any, channel_stride: Any,
+    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, width: tl.tensor, channels: tl.tensor,
+    feature_stride: tl.tensor, channel_stride: tl.tensor,
     ENTRIES: tl.constexpr, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(nnz, ENTRIES)

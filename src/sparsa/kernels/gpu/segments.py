@@ -1,7 +1,5 @@
 """Extremes and softmax over groups of entries."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +13,8 @@ from sparsa.kernels.rows import Pieces, Rows, Sizes
 
 @triton.jit
 def _extreme(
-    starts: Any, lengths: Any, targets: Any, count: Any, cols: Any, order: Any, values: Any, x: Any, labels: Any,
-    out: Any, scratch: Any, winners: Any, scratch_winners: Any, width: Any,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, values: tl.tensor, x: tl.tensor, labels: tl.tensor,
+    out: tl.tensor, scratch: tl.tensor, winners: tl.tensor, scratch_winners: tl.tensor, width: tl.tensor,
     IS_MAX: tl.constexpr, PIECES: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(count, PIECES)
@@ -73,7 +71,7 @@ def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: 
 
 @triton.jit
 def _rescale(
-    owners: Any, order: Any, count: Any, width: Any, scores: Any, tops: Any, totals: Any, out: Any, BLOCK: tl.constexpr
+    owners: tl.tensor, order: tl.tensor, count: tl.tensor, width: tl.tensor, scores: tl.tensor, tops: tl.tensor, totals: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, slot, channel = index < count, index // width, index % width

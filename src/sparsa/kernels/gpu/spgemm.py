@@ -1,7 +1,5 @@
 """The values of sparse × sparse on a given pattern. Each entry intersects a row with a column, so none needs atomics."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -10,14 +8,14 @@ from sparsa.kernels.rows import Matrix
 
 
 @triton.jit
-def _either(first: Any, second: Any, takes_first: Any, slot: Any, mask: Any) -> Any:
+def _either(first: tl.tensor, second: tl.tensor, takes_first: tl.tensor, slot: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.where(takes_first, through(first, slot, mask & takes_first), through(second, slot, mask & ~takes_first))
 
 
 @triton.jit
 def _spgemm(
-    owners: Any, c_cols: Any, c_order: Any, nnz: Any, a_ptr: Any, a_cols: Any, a_order: Any, a: Any,
-    b_ptr: Any, b_cols: Any, b_order: Any, b: Any, out: Any, width: Any, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
+    owners: tl.tensor, c_cols: tl.tensor, c_order: tl.tensor, nnz: tl.tensor, a_ptr: tl.tensor, a_cols: tl.tensor, a_order: tl.tensor, a: tl.tensor,
+    b_ptr: tl.tensor, b_cols: tl.tensor, b_order: tl.tensor, b: tl.tensor, out: tl.tensor, width: tl.tensor, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(nnz, ENTRIES)
     slot = (tl.program_id(0) % blocks).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)

@@ -1,7 +1,5 @@
 """Sparse × dense."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,8 +10,8 @@ from sparsa.kernels.rows import Pieces, Rows, Sizes
 
 @triton.jit
 def _spmm(
-    starts: Any, lengths: Any, targets: Any, count: Any, cols: Any, order: Any, values: Any, x: Any, out: Any,
-    scratch: Any, stride: Any, repeat: Any, channels: Any, HAS_CHANNELS: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, values: tl.tensor, x: tl.tensor, out: tl.tensor,
+    scratch: tl.tensor, stride: tl.tensor, repeat: tl.tensor, channels: tl.tensor, HAS_CHANNELS: tl.constexpr,
     PIECES: tl.constexpr, LANES: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     # Feature tiles are the outer axis, so that the part of `x` in use stays in L2.

@@ -1,0 +1,1 @@
+"""Times sparsa beside its fastest peers. `docs/performance.md` gives the method."""

@@ -1,0 +1,10 @@
+"""Every row. Add one with `@row` in the file of its family."""
+
+import importlib
+
+from benchmarks.harness import ROWS
+
+__all__ = ["ROWS"]
+
+for family in ("products", "structure", "sparse_products", "attention", "contractions"):
+    importlib.import_module(f"benchmarks.{family}")
