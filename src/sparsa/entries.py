@@ -113,6 +113,13 @@ class Entries:
         return self._values.requires_grad
 
 
+class Sharded:
+    """A pattern or tensor that is split over ranks. Operations that can take one call its method of their name."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{type(self).__name__} has no {name!r}: apply it to this rank's rows, in .local")
+
+
 def checked_values(pattern: Pattern, values: Any) -> Tensor:
     """`values`, if they suit `pattern`."""
     values = values if isinstance(values, Tensor) else as_tensor(values, "values").to(pattern.device)

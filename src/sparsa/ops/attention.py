@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsa import primitives
 from sparsa.arguments import broadcast
-from sparsa.entries import Entries, check_dense, checked_values, operation, pattern_of, wrap
+from sparsa.entries import Entries, Sharded, check_dense, checked_values, operation, pattern_of, wrap
 from sparsa.kernels.memory import accumulator
 from sparsa.ops.operands import for_product
 from sparsa.ops.sampling import broadcast_pattern
@@ -59,6 +59,8 @@ def attention(
         bias: Added to the scores; shaped like the values of a float `A`.
         dropout_p: The chance of dropping each weight, drawn from torch's generator.
     """
+    if isinstance(A, Sharded):
+        return A.attention(q, k, v, scale=scale, bias=bias, dropout_p=dropout_p)
     pattern = pattern_of(A)
     check_matrix(pattern, "attention")
     for name, x in (("q", q), ("k", k), ("v", v)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import broadcast
-from sparsa.entries import Entries, check_dense, check_sparse, operation, pattern_of, wrap
+from sparsa.entries import Entries, Sharded, check_dense, check_sparse, operation, pattern_of, wrap
 from sparsa.ops.arithmetic import mul
 from sparsa.ops.contraction import Labels, Product, contract, product_recipe, run_product, sample
 from sparsa.ops.derive import resize
@@ -89,6 +89,8 @@ def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any:
             a, b = for_product(a, b)
             pattern = a._pattern
             return run_product(_matmul_recipe(pattern._axes, pattern._grid, pattern._blocksize, b.shape), a, b)
+    if isinstance(a, Sharded) and not sparse:
+        return a.matmul(b)
     a, b = product_operands(a, b)
     refuse_hybrid("@", "bspmm", a, b)
     a_labels, b_labels, out_labels = _cached_labels(a.shape, b.shape)
@@ -194,6 +196,8 @@ def sddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
 
     A `Pattern` counts as all ones. `Y` is read by columns, so the transpose of a contiguous matrix needs no copy.
     """
+    if isinstance(A, Sharded):
+        return A.sddmm(X, Y)
     refuse_hybrid("sddmm", "bsddmm", A)
     return _sampled_product(A, X, Y, 0, "sddmm")
 

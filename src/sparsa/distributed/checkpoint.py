@@ -1,0 +1,62 @@
+"""Checkpoints through `torch.distributed.checkpoint`, which a rank that dies while saving cannot spoil."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from sparsa.distributed.ranks import Group, from_each_rank, mesh_of, own_rows, process_group, sharded_by_row
+from sparsa.distributed.tensor import from_state
+
+_POINTER, _PREFIX, _HEADER = "latest", "sparsa-checkpoint-", ".sparsa_header"
+
+
+def save(folder: str | os.PathLike, state: dict[str, Any], group: Group = None) -> None:
+    """Save sharded tensors, and whatever else `torch.distributed.checkpoint` takes, into a folder that all ranks see.
+
+    The checkpoint that was there is replaced only once the new one is complete.
+    """
+    folder, group = Path(folder), process_group(group)
+    name = from_each_rank(_PREFIX + uuid.uuid4().hex, group)[0]
+    dcp.save(state, checkpoint_id=folder / name, process_group=group)
+    if group.rank() == 0:
+        with open(folder / name / _POINTER, "w") as pointer:
+            pointer.write(name)
+            pointer.flush()
+            os.fsync(pointer.fileno())
+        (folder / name / _POINTER).replace(folder / _POINTER)
+        for older in set(folder.glob(_PREFIX + "*")) - {folder / name}:
+            shutil.rmtree(older)
+    dist.barrier(group)
+
+
+def load(
+    folder: str | os.PathLike, state: dict[str, Any] | None = None, group: Group = None, device: Any = "cpu"
+) -> dict[str, Any]:
+    """Load a checkpoint onto any number of ranks.
+
+    The items of `state` are filled in place. The result holds them, and every other sharded tensor that was saved.
+    """
+    folder, state, mesh = Path(folder), dict(state or {}), mesh_of(group, torch.device(device).type)
+    reader = dcp.FileSystemReader(folder / (folder / _POINTER).read_text() if (folder / _POINTER).exists() else folder)
+    saved: dict[str, Any] = reader.read_metadata().state_dict_metadata
+
+    def room_for(key: str) -> torch.Tensor:
+        count, *rest = saved[key].size
+        own = own_rows(count, mesh)
+        local = torch.empty(own.stop - own.start, *rest, dtype=saved[key].properties.dtype, device=device)
+        return sharded_by_row(local, count, mesh)
+
+    sparse = {
+        name: {"sparsa_header": torch.empty(saved[name + _HEADER].size, dtype=torch.int64)}
+        | {part: room_for(f"{name}.{part}") for part in ("indices", "values")}
+        for name in sorted(key.removesuffix(_HEADER) for key in saved if key.endswith(_HEADER))
+        if name.split(".")[0] not in state and name not in state
+    }
+    dcp.load(loaded := state | sparse, storage_reader=reader, process_group=mesh.get_group())
+    return loaded | {name: from_state(parts, mesh) for name, parts in sparse.items()}

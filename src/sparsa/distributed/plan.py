@@ -1,0 +1,84 @@
+"""What a rank needs from the others, worked out once for a pattern."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from sparsa.distributed.exchange import route_to
+from sparsa.distributed.ranks import own_rows, rows_per_rank
+from sparsa.entries import wrap
+from sparsa.ops.structure import IndexMap, index_map
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather, segment_sum
+from sparsa.tensor import SparseTensor
+from sparsa.torch_internals import structural
+
+
+class Part(NamedTuple):
+    """Some of this rank's entries, on rows and columns of their own."""
+
+    pattern: Pattern
+    entries: IndexMap
+
+    def of(self, values: Tensor | None) -> SparseTensor | Pattern:
+        return self.pattern if values is None else wrap(self.pattern, gather(values, *self.entries))
+
+
+def _part(rows: Tensor, cols: Tensor, shape: tuple[int, int], chosen: Tensor) -> Part:
+    entries = index_map(chosen.nonzero().flatten(), len(chosen), distinct=True)
+    return Part(trusted_pattern(torch.stack([rows[chosen], cols[chosen]]), shape), entries)
+
+
+class Plan:
+    """The columns that other ranks own are the *halo*, and the rows that refer to one are the *boundary*."""
+
+    @structural
+    def __init__(self, local: Pattern, mesh: DeviceMesh) -> None:
+        self.local, group = local, mesh.get_group()
+        (rows, cols), self.own = local._columns(), own_rows(local.shape[1], group)
+        self.owned, is_far = self.own.stop - self.own.start, self._is_far()
+        self.halo, self.boundary = cols[is_far].unique(), rows[is_far].unique()
+        requests = route_to(self.halo // rows_per_rank(local.shape[1], group.size()), group)
+        self.route, wanted = requests.reversed(), requests.start(self.halo)() - self.own.start
+        self.shared, places = wanted.unique(return_inverse=True)
+        self.sent, self.returned = index_map(wanted, self.owned), index_map(places, len(self.shared))
+
+    def _is_far(self) -> Tensor:
+        cols = self.local._columns()[1]
+        return (cols < self.own.start) | (cols >= self.own.stop)
+
+    @structural
+    def _split(self, by_rows: bool) -> tuple[Part, Part]:
+        (rows, cols), is_far = self.local._columns(), self._is_far()
+        is_late, offset = (torch.isin(rows, self.boundary), self.owned) if by_rows else (is_far, 0)
+        cols = torch.where(is_far, torch.searchsorted(self.halo, cols) + offset, cols - self.own.start)
+        late_shape = len(self.boundary), offset + len(self.halo)
+        return (
+            _part(rows, cols, (self.local.shape[0], self.owned), ~is_late),
+            _part(torch.searchsorted(self.boundary, rows), cols, late_shape, is_late),
+        )
+
+    @cached_property
+    def by_columns(self) -> tuple[Part, Part]:
+        """The entries in this rank's own columns; and the others, as boundary × halo."""
+        return self._split(by_rows=False)
+
+    @cached_property
+    def by_rows(self) -> tuple[Part, Part]:
+        """The rows that need no halo; and the boundary, over the own columns and then the halo."""
+        return self._split(by_rows=True)
+
+    def fetch(self, x: Tensor) -> Callable[[], Tensor]:
+        """Start fetching the halo of an operand whose own rows are `x`."""
+        return self.route.start(gather(x, *self.sent))
+
+    def give_back(self, halo: Tensor) -> Callable[[], Tensor]:
+        """The transpose of `fetch`. It gives the sum of what arrives for each of the rows `shared`."""
+        wait = self.route.reversed().start(halo)
+        return lambda: segment_sum(wait(), *self.returned)

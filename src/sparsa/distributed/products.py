@@ -1,0 +1,45 @@
+"""Sharded products, on each rank's own rows. Each starts its exchange, does the local work, and then waits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.distributed.plan import Plan
+from sparsa.ops.attention import attention as local_attention
+from sparsa.ops.products import sddmm as local_sddmm
+from sparsa.primitives import gather, segment_sum
+
+# `index_add` is given distinct rows throughout, so the order of its additions cannot vary.
+
+
+def matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
+    """`A @ x`."""
+    (near, far), halo = plan.by_columns, plan.fetch(x)
+    out = near.of(values) @ x
+    return out.index_add_(0, plan.boundary, far.of(values) @ halo())
+
+
+def transposed_matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
+    """`A.T @ x`."""
+    near, far = plan.by_columns
+    arrived = plan.give_back(far.of(values).T @ x[plan.boundary])
+    out = near.of(values).T @ x
+    return out.index_add_(0, plan.shared, arrived())
+
+
+def sampled(plan: Plan, x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y.T` at each entry."""
+    (near, far), halo = plan.by_columns, plan.fetch(y)
+    out = segment_sum(local_sddmm(near.pattern, x, y.T).values, *near.entries)
+    return out.index_add_(0, far.entries.coords[0], local_sddmm(far.pattern, x[plan.boundary], halo().T).values)
+
+
+def attention(plan: Plan, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+    """A softmax needs its whole row, so it is the rows with no halo that go first."""
+    (inner, outer), halo_k, halo_v = plan.by_rows, plan.fetch(k), plan.fetch(v)
+    inner_bias, outer_bias = (None if bias is None else gather(bias, *part.entries) for part in (inner, outer))
+    out = local_attention(inner.of(mask), q, k, v, bias=inner_bias, **options)
+    k, v = torch.cat([k, halo_k()]), torch.cat([v, halo_v()])
+    rest = local_attention(outer.of(mask), q[plan.boundary], k, v, bias=outer_bias, **options)
+    return out.index_add(0, plan.boundary, rest)

@@ -1,0 +1,77 @@
+"""A canary for each private torch call: if one fails on a new torch, mend `torch_internals.py`."""
+
+import ctypes
+import sys
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from sparsa import torch_internals as internals
+from support import run_python
+
+
+def _seen_inside(transform, probe):
+    seen = []
+    transform(lambda x: (seen.append(probe(x)), x.sum())[1])(torch.ones(2))
+    return seen[0]
+
+
+def test_interception_is_noticed():
+    assert internals.nothing_intercepts() and not internals.in_dual_level() and not internals.any_autocast()
+    assert _seen_inside(torch.func.grad, lambda x: internals.in_transform() and not internals.nothing_intercepts())
+    with forward_ad.dual_level():
+        assert internals.in_dual_level() and not internals.nothing_intercepts()
+    with FlopCounterMode(display=False):
+        assert not internals.nothing_intercepts()
+    with torch.autocast("cpu"):
+        assert internals.any_autocast()
+
+
+def test_wrappers_are_told_from_memory():
+    assert internals.is_plain(torch.ones(1)) and not _seen_inside(torch.vmap, internals.is_plain)
+    assert internals.is_plain(_seen_inside(torch.func.grad, internals.structural(internals.unwrapped)))
+    assert _seen_inside(torch.func.grad, internals.transform_level) == 1
+    with pytest.raises(ValueError, match="vmap cannot map"):
+        _seen_inside(torch.vmap, internals.unwrapped)
+
+
+def test_batched_gradients_are_noticed():
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y := x * 2).register_hook(lambda grad: seen.append(internals.is_transformed(grad)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True]
+
+
+def test_structural_work_leaves_every_mode():
+    with torch.inference_mode(), FlopCounterMode(display=False):
+        assert internals.structural(lambda: internals.nothing_intercepts() and not torch.ones(1).is_inference())()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other builds of torch may have another OpenMP runtime")
+def test_openmp_runs_a_function_on_each_thread():
+    calls = []
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(calls.append)
+    internals.openmp_parallel()(ctypes.cast(function, ctypes.c_void_p).value, 7, 2, 0)
+    assert calls == [7, 7]
+
+
+def test_small_accessors():
+    x = torch.ones(1)
+    assert internals.version_of(x) != internals.version_of(x.add_(1))
+    assert internals.parse_to("cpu", torch.half, True) == (torch.device("cpu"), torch.half, True)
+    assert [part.tolist() for part in internals.coo_parts(torch.sparse_coo_tensor([[1, 1]], [2, 3]))] == [[[1, 1]], [2, 3]]
+    assert not internals.cuda_allows_tf32() and torch.Tensor in internals.collate_functions
+    with pytest.raises(RuntimeError, match="why"):
+        internals.assert_in_graph(torch.tensor(False), "why")
+
+
+def test_dynamo_is_prepared_when_it_is_imported_later():
+    code = """
+        import sys, torch, sparsa
+        assert "torch._dynamo" not in sys.modules
+        A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        print(torch.compile(lambda A, x: A @ x, backend="eager", fullgraph=True)(A, torch.ones(2)).tolist())
+    """
+    assert run_python(code) == "[1.0, 5.0]"
