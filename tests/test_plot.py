@@ -13,7 +13,8 @@ def test_each_batch_item_gets_a_picture():
     for kind in KINDS.values():
         A = make(kind)
         is_stored = dense(A.with_values(torch.ones_like(A.values))).reshape(-1, 4, 6, A.dense_shape.numel()).any(-1)
-        assert np.array_equal(_pictures(sparsa.spy(A)), is_stored)
+        height, width = A.blocksize or (1, 1)
+        assert np.array_equal(_pictures(sparsa.spy(A)), is_stored[:, ::height, ::width])
 
 
 def test_a_lone_entry_of_a_huge_matrix_stays_visible():

@@ -60,22 +60,24 @@ class Entries:
     @property
     def shape(self) -> torch.Size:
         """The sparse dimensions, then the dense ones."""
-        return torch.Size((*shape_of(self.pattern._grid, self._pattern._blocksize), *self.dense_shape))
+        sparse = shape_of(self.pattern._grid, self._pattern._blocksize)
+        return torch.Size(sparse if self._values.ndim == 1 else (*sparse, *self.dense_shape))
 
     @property
     def ndim(self) -> int:
         """The number of dimensions."""
-        return self.sparse_dim + self.dense_dim
+        pattern = self.pattern
+        return len(pattern._axes) + self._values.ndim - (1 if pattern._blocksize is None else 3)
 
     @property
     def sparse_dim(self) -> int:
         """The number of sparse dimensions: the batch, then the matrix."""
-        return self.pattern.sparse_dim
+        return len(self.pattern._axes)
 
     @property
     def dense_dim(self) -> int:
         """The number of dense dimensions."""
-        return len(self.dense_shape)
+        return self._values.ndim - (1 if self.pattern._blocksize is None else 3)
 
     @property
     def nnz(self) -> int:
@@ -90,7 +92,7 @@ class Entries:
     @property
     def blocksize(self) -> Blocksize:
         """The height and width of a block, or `None`."""
-        return self._pattern.blocksize
+        return self._pattern._blocksize
 
     @property
     def is_coalesced(self) -> bool:
@@ -138,7 +140,8 @@ def check_dense(tensor: Any, name: str, device: torch.device) -> None:
         raise TypeError(f"{name} has layout {tensor.layout}: convert it with sparsa.from_torch or .to_dense()")
     if tensor.dtype not in VALUE_DTYPES:
         raise TypeError(f"{name} has the unsupported dtype {tensor.dtype}: convert it with .to()")
-    check_device(device, tensor.device)
+    if tensor.device != device:
+        check_device(device, tensor.device)
 
 
 def check_device(first: torch.device, second: torch.device) -> None:
@@ -179,7 +182,7 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        for lift in lifters[:1]:
+        for lift in lifters[:1] if lifters else ():
             return lift(call, function, args, kwargs)
         return function(*args, **kwargs)
 

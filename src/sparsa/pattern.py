@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import index_dtype
+from sparsa.kernels.memory import as_dtype, index_dtype
 from sparsa.kernels.plans import Key, Plans, attach, plans_of
 from sparsa.kernels.rows import INCREASING
 from sparsa.primitives import checked_indices
@@ -104,6 +104,8 @@ class Pattern:
 
     def _columns(self, dims: Iterable[int] | None = None) -> Tensor:
         """The coordinates in the given dimensions, which must not be written to."""
+        if dims is None and self._is_in_order():
+            return self._coords
         axes = list(self._axes) if dims is None else [self._axes[dim] for dim in dims]
         first = axes[0] if axes else 0
         if axes == list(range(first, first + len(axes))):
@@ -127,8 +129,8 @@ class Pattern:
     @structural
     def _derive(self, build: Callable[..., T], *arguments: Any, others: Sequence[Pattern] = ()) -> T:
         """`build(self, *others, *arguments)`, kept while all these patterns live. It must not refer to any of them."""
-        views = tuple((pattern._axes, pattern._grid, pattern._blocksize) for pattern in (self, *others))
-        kept = self._plans().kept_with(tuple(other._plans() for other in others), _slot, build, views, arguments)
+        views = tuple([(pattern._axes, pattern._grid, pattern._blocksize) for pattern in (self, *others)])
+        kept = self._plans().kept_with(tuple([other._plans() for other in others]), _slot, build, views, arguments)
         if not kept:
             kept.append(build(self, *others, *arguments))
         return kept[0]
@@ -180,7 +182,7 @@ def _slot(*_: Any) -> list:
 
 def trusted_pattern(coords: Tensor, grid: Sequence[int], blocksize: Blocksize = None, increasing: bool | None = None) -> Pattern:
     """A pattern that takes over coordinates known to be in range. Call it from a `structural` function."""
-    coords = coords.to(index_dtype(max(grid, default=0))).contiguous()
+    coords = as_dtype(coords, index_dtype(max(grid, default=0))).contiguous()
     if increasing is None:
         increasing = backend(coords).ordering(coords) == INCREASING
     coords = attach(coords.detach(), increasing)

@@ -45,11 +45,17 @@ class Plans(Keeper):
 
     def rows(self, row_key: Key, col_key: Key) -> Rows:
         """The entries as compressed rows."""
-        return self.kept(_rows, row_key, col_key)
+        return self._kept.get((_rows, row_key, col_key)) or self.kept(_rows, row_key, col_key)
 
     def matrix(self, row_key: Key, col_key: Key) -> Matrix:
         """The entries as compressed rows and columns."""
         return Matrix(lambda: self.rows(row_key, col_key), lambda: self.rows(col_key, row_key))
+
+    def know_ids(self, key: Key, ids: Tensor, ordering: int | None) -> None:
+        """Keep the ids of `key`, and their ordering if it is known."""
+        self._kept[_ids, key] = ids
+        if ordering is not None:
+            self._kept[_ordering, key] = ordering
 
     def know_row_pointers(self, key: Key, indptr: Tensor) -> None:
         """Keep the row pointers of entries that are sorted by `key`."""
@@ -66,7 +72,7 @@ def _ids(plans: Plans, key: Key) -> Tensor:
 
 
 def _ordering(plans: Plans, key: Key) -> int:
-    return backend(plans.coords).ordering(plans.ids(key)[None])
+    return backend(plans.coords).ordering(plans.ids(key).unsqueeze(0))
 
 
 def _groups(plans: Plans, key: Key) -> Rows:

@@ -1,8 +1,10 @@
 """Products on any device: fetch the plan, lay the operands out, allocate, launch."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,42 +38,54 @@ def _swap_channels(x: Tensor, sizes: Sizes) -> Tensor:
     return x.reshape(-1, sizes.width, sizes.channels).mT
 
 
-def _require_fit(coords: Tensor, values: Tensor, left: Tensor, right: Tensor, rows: Key, cols: Key, sizes: Sizes) -> None:
-    width, channels, _, height, depth = sizes
-    require_fit(
-        coords,
-        (values, coords.shape[1] * height * depth * channels),
-        (left, rows[-1] * height * channels * width),
-        (right, cols[-1] * depth * channels * width),
-    )
+class _Product(NamedTuple):
+    """The sizes of a product, and the number of elements in the values, the rows' operand and the columns' one."""
+
+    sizes: Sizes
+    counts: tuple[int, int, int]
+    is_blocked: bool
+
+
+@functools.lru_cache(1024)
+def _product(nnz: int, row_count: int, col_count: int, dims: tuple[int, ...]) -> _Product:
+    width, channels, _, height, depth = sizes = Sizes(*dims)
+    counts = nnz * height * depth * channels, row_count * height * channels * width, col_count * depth * channels * width
+    return _Product(sizes, counts, height * depth > 1)
+
+
+def _checked(coords: Tensor, values: Tensor, left: Tensor, right: Tensor, rows: Key, cols: Key, dims: Any) -> _Product:
+    product = _product(coords.shape[1], rows[-1], cols[-1], dims)
+    if (values.numel(), left.numel(), right.numel()) != product.counts or not values.device == left.device == right.device == coords.device:
+        require_fit(coords, *zip((values, left, right), product.counts))
+    return product
 
 
 def spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
     """`out[rows(e), r] = Σ values[e, r, c] * x[cols(e), c]`, for each channel and feature of `Sizes(*dims)`."""
-    out, sizes, kernels = empty(shape, x), Sizes(*dims), backend(x)
-    _require_fit(coords, values, out, x, rows, cols, sizes)
-    if not (out.numel() and values.numel()):
+    out, kernels = empty(shape, x), backend(x)
+    sizes, counts, is_blocked = _checked(coords, values, out, x, rows, cols, dims)
+    if 0 in counts:
         return out.zero_()
     plan, contiguous = plans_of(coords).rows(rows, cols), kernels.contiguous
-    if sizes.height * sizes.depth > 1:
+    if is_blocked:
         operands = contiguous(_blocks(values, sizes)), contiguous(_channel_major(x, sizes.depth, sizes))
         _write_through(_channel_major(out, sizes.height, sizes), partial(kernels.block_spmm, plan, *operands))
     elif sizes.trailing and not kernels.interleaves(x.dtype, sizes.channels):
         operands = packed(values), contiguous(_swap_channels(x, sizes))
         _write_through(_swap_channels(out, sizes), partial(kernels.spmm, plan, *operands, sizes=Sizes(*dims[:2])))
     else:
-        kernels.spmm(plan, contiguous(values), contiguous(x), out, sizes)
+        kernels.spmm(plan, packed(values), contiguous(x), out, sizes)
     return out
 
 
 def sampled(a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
     """`out[e, r, c] = a[rows(e), r] · b[cols(e), c]`, for each channel of `Sizes(*dims)`."""
-    out, sizes, kernels = empty(shape, a), Sizes(*dims), backend(a)
-    _require_fit(coords, out, a, b, rows, cols, sizes)
-    if not (out.numel() and sizes.width):
+    out, kernels = empty(shape, a), backend(a)
+    sizes, counts, is_blocked = _checked(coords, out, a, b, rows, cols, dims)
+    if 0 in counts:
         return out.zero_()
     plans, contiguous = plans_of(coords), kernels.contiguous
-    if sizes.height * sizes.depth > 1:
+    if is_blocked:
         operands = contiguous(_channel_major(a, sizes.height, sizes)), contiguous(_channel_major(b, sizes.depth, sizes))
         _write_through(_blocks(out, sizes), partial(kernels.block_sampled, plans.rows(rows, cols), *operands))
         return out
@@ -108,7 +122,7 @@ def spmm_extreme(
 ) -> tuple[Tensor, Tensor]:
     """The greatest or least `values[e] * x[cols(e)]` of each row, and the first entry that gives it, or -1."""
     out, kernels = empty(shape, x), backend(x)
-    _require_fit(coords, values, out, x, rows, cols, Sizes(shape[-1]))
+    _checked(coords, values, out, x, rows, cols, (shape[-1],))
     winners = empty(shape if wants_winners else (0,), x, index_dtype(coords.shape[1]))
     if not (out.numel() and values.numel()):
         return out.zero_(), winners.fill_(-1)

@@ -45,11 +45,16 @@ class Keeper:
         """`build(self, *others, *arguments)`, kept for as long as all of `others` live, without keeping them alive."""
         keeper = self
         for other in others:
-            keeper = keeper._kept.setdefault((), weakref.WeakKeyDictionary()).setdefault(other, Keeper())
+            pairs = keeper.kept(_pairs)
+            keeper = pairs.get(other) or pairs.setdefault(other, Keeper())
         key = (build, *arguments)
         if key not in keeper._kept:
             keeper._kept[key] = build(self, *others, *arguments)
         return keeper._kept[key]
+
+
+def _pairs(_: Keeper) -> weakref.WeakKeyDictionary[Keeper, Keeper]:
+    return weakref.WeakKeyDictionary()
 
 
 class Rows(Keeper):
@@ -61,7 +66,7 @@ class Rows(Keeper):
     def __init__(self, indptr: Tensor, order: Tensor | None, cols: Tensor | None, nnz: int, col_count: int) -> None:
         super().__init__()
         self.indptr, self.order, self.cols = indptr, order, cols
-        self.count, self.nnz, self.col_count = len(indptr) - 1, nnz, col_count
+        self.count, self.nnz, self.col_count = indptr.shape[0] - 1, nnz, col_count
         self.owners: Tensor | None = None  # the row of each slot, where that is known for free
 
     def with_cols(self, cols: Tensor | None, col_count: int) -> Rows:
@@ -124,6 +129,7 @@ class Pieces(NamedTuple):
     targets: Tensor | None
     rest: Pieces | None = None
     parents: Tensor | None = None  # the row of the result that each scratch row belongs to
+    owners: Tensor | None = None  # the row that each piece was cut from
 
 
 def cut(rows: Rows, limit: int, targets: Tensor | None = None) -> Pieces:
@@ -142,4 +148,4 @@ def cut(rows: Rows, limit: int, targets: Tensor | None = None) -> Pieces:
     ends = torch.cat([parts.new_zeros(1), parts[long_rows].cumsum(0)]).to(indptr.dtype)
     scratch = Rows(ends, None, None, int(ends[-1]), int(ends[-1]))
     rest = cut(scratch, limit, final[long_rows])
-    return Pieces(Rows(starts, rows.order, rows.cols, rows.nnz, rows.col_count), where, rest, final[owner[is_part]])
+    return Pieces(Rows(starts, rows.order, rows.cols, rows.nnz, rows.col_count), where, rest, final[owner[is_part]], owner)

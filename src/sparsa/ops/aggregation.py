@@ -11,15 +11,16 @@ from torch import Tensor
 from sparsa import primitives
 from sparsa.arguments import as_indices, broadcast
 from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
-from sparsa.kernels.memory import accumulator
+from sparsa.kernels.memory import accumulator, as_dtype
+from sparsa.kernels.plans import Key
 from sparsa.ops.layout import unblocked
-from sparsa.ops.operands import check_dense_result, for_product
-from sparsa.ops.products import matmul, matmul_labels, refuse_hybrid
-from sparsa.ops.reductions import may_need_gradient, reduction_name
+from sparsa.ops.operands import cached_on_shapes, check_dense_result, for_product, may_need_gradient
+from sparsa.ops.products import cached_labels, matmul, refuse_hybrid
+from sparsa.ops.reductions import reduction_name
 from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.structure import arange, by_position, expand_ranges, offsets_of
-from sparsa.pattern import Pattern, trusted_pattern
-from sparsa.primitives import gather, segment_sum
+from sparsa.pattern import Pattern, key_of, trusted_pattern
+from sparsa.primitives import gather, is_untracked, segment_count
 from sparsa.torch_internals import structural, unwrapped
 
 if TYPE_CHECKING:
@@ -31,26 +32,32 @@ def _pick(x: Tensor, rows: Tensor) -> Tensor:
     return x.gather(0, rows) if x.is_cpu else x[rows, torch.arange(x.shape[1], device=x.device)]
 
 
+@cached_on_shapes
+def _extreme_recipe(axes: tuple, grid: tuple, x_shape: Sequence[int]) -> tuple[tuple[int, ...], Key, Key]:
+    batch, last = len(grid) - 2, len(grid) - 1
+    shared = [dim for dim in range(batch) if dim >= len(grid) - len(x_shape) and x_shape[dim - len(grid)] != 1]
+    return (*grid[:-1], x_shape[-1]), key_of(axes, grid, range(last)), key_of(axes, grid, [*shared, last])
+
+
 def _extreme(A: SparseTensor, X: Tensor, is_max: bool) -> Tensor:
     if A.dtype.is_complex:
         raise TypeError("complex numbers have no order, so reduce must be 'sum' or 'mean'")
-    batch = broadcast(A.shape[:-2], X.shape[:-2])
-    shape = (*batch, A.shape[-2], X.shape[-1])
+    if X.ndim > 2:
+        A = expand(A, *broadcast(A.shape[:-2], X.shape[:-2]), *A.shape[-2:])
+    pattern = A._pattern
+    shape, rows, cols = _extreme_recipe(pattern._axes, pattern._grid, X.shape)
     check_dense_result(shape, "select the rows you need first", A, X)
-    A, X = expand(A, *batch, *A.shape[-2:]), X[(None,) * (len(shape) - X.ndim)]
-    pattern, last = A.pattern, len(batch) + 1
-    rows, cols = pattern._key(range(last)), pattern._key([*[d for d in range(len(batch)) if X.shape[d] != 1], last])
-    X, wants_winners = X.reshape(cols[-1], shape[-1]), may_need_gradient(A.values, X) and A.nnz > 0
-    where = pattern._coords, rows, cols, (rows[-1], shape[-1])
-    if not A.nnz:
+    X, where = X.flatten(0, -2), (pattern._coords, rows, cols, (rows[-1], shape[-1]))
+    if not pattern.nnz:
         return primitives.spmm(A.values, X, *where[:3], (shape[-1], 1, 0, 1, 1), shape)
-    out, winners = primitives.spmm_extreme(A.values.detach(), X.detach(), *where, is_max, wants_winners)
+    wants_winners = may_need_gradient(A._values, X)
+    out, winners = primitives.spmm_extreme(A._values.detach(), X.detach(), *where, is_max, wants_winners)
     if wants_winners:
         entries = winners.long().clamp(min=0)
         sources = gather(torch.arange(cols[-1], device=X.device), pattern._coords, cols)[entries]
         values = _pick(A.values[:, None], entries.view(-1, 1)).view_as(entries)
         out = values.masked_fill(winners < 0, 0) * _pick(X, sources).masked_fill(winners < 0, 0)
-    return out.reshape(shape)
+    return out if len(shape) == 2 else out.reshape(shape)
 
 
 def _mean(A: SparseTensor, X: Tensor) -> Tensor:
@@ -61,8 +68,8 @@ def _mean(A: SparseTensor, X: Tensor) -> Tensor:
         with torch.autocast(A.device.type, enabled=False):
             return _mean(wrap(A.pattern, A.values.float()), X.float()).half()
     total = matmul(A, X)
-    counts = segment_sum(rows.coords.new_ones(A.nnz), *rows).clamp(min=1).view(*A.shape[:-1], 1)
-    return total / counts if total.dtype == accumulator(total.dtype) else (total / counts.float()).to(total.dtype)
+    counts = segment_count(*rows).clamp(min=1).to(accumulator(total.dtype)).view(*A._pattern._grid[:-1], 1)
+    return total.div_(counts) if is_untracked(total) else as_dtype(total / counts, total.dtype)
 
 
 @operation
@@ -78,7 +85,7 @@ def spmm(A: SparseTensor, X: Tensor, reduce: str = "sum") -> Tensor:
     if name == "sum":
         return matmul(A, X)
     check_matrix(A, f"spmm with reduce={reduce!r}")
-    matmul_labels(A.shape, X.shape)
+    cached_labels(A.shape, X.shape)
     values, columns = for_product(A.values, X[:, None] if X.ndim == 1 else X)
     A = unblocked(wrap(A.pattern, values))
     out = _mean(A, columns) if name == "mean" else _extreme(A, columns, name == "amax")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -14,8 +13,9 @@ from torch import Tensor
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.memory import index_dtype
 from sparsa.kernels.plans import take
+from sparsa.kernels.rows import INCREASING
 from sparsa.ops.entrywise import check_keeps_zero, fills_in
 from sparsa.ops.layout import alike, coalesce, to_dense, without_repeats
 from sparsa.ops.operands import check_dense_result, promoted
@@ -23,45 +23,48 @@ from sparsa.ops.sampling import values_at
 from sparsa.ops.shape import expand, with_shapes
 from sparsa.ops.sparse_contraction import contract_sparse
 from sparsa.ops.structure import IndexMap, arange, index_map, numbered, selected
-from sparsa.pattern import Pattern, trusted_pattern
-from sparsa.primitives import gather, segment_sum
+from sparsa.pattern import Pattern, key_of, trusted_pattern
+from sparsa.primitives import gather, merged_sum, segment_sum
 from sparsa.torch_internals import untraced, unwrapped
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 NUMBERS = (int, float, complex, numbers.Number, torch.SymInt, torch.SymFloat)
+_SIGNS: dict[Callable, int] = {operator.add: 1, operator.sub: -1}
 _LARGE_SUM = 1 << 22  # elements; a broadcast sum is dense throughout, so it is refused sooner than a product
 
 
-def _merged(a: Pattern, b: Pattern) -> tuple[int, Tensor, Tensor]:
-    """The size of the union of two coalesced patterns, and the places of their entries in it."""
-    if math.prod(a._grid) >= 2**63:
-        distinct, (a_slots, b_slots) = numbered([a._columns(), b._columns()], a._grid)
-        return distinct.shape[1], a_slots, b_slots
+def _merged(a: Pattern, b: Pattern) -> tuple[Tensor, Tensor, Tensor]:
+    """The union of two coalesced patterns, and the places of their entries in it."""
+    columns = [pattern._columns().contiguous() for pattern in (a, b)]
+    *strides, count = key_of(range(len(a._grid)), a._grid, range(len(a._grid)))
+    if count >= 2**63:
+        distinct, (a_slots, b_slots) = numbered(columns, a._grid)
+        return distinct, a_slots, b_slots
     kernels = backend(a._coords)
-    *strides, count = a._key(range(a.sparse_dim))
-    return kernels.merge(*(kernels.linear(pattern._columns(), strides, index_dtype(count)) for pattern in (a, b)))
+    return kernels.merge(*[kernels.linear(coords, strides, index_dtype(count)) for coords in columns], *columns)
 
 
 def _union(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
-    count, a_slots, b_slots = _merged(a, b)
-    coords = empty((a.sparse_dim, count), a._coords)
-    for pattern, slots in ((a, a_slots), (b, b_slots)):
-        for source, row in zip(pattern._columns().to(coords.dtype), coords if pattern.nnz else ()):
-            backend(row).move(source, None, row, slots, 1)
-    union = trusted_pattern(coords, a._grid, a._blocksize, increasing=True)
-    return union, index_map(a_slots, count, distinct=True), index_map(b_slots, count, distinct=True)
+    coords, *slots = _merged(a, b)
+    a_slots, b_slots = (index_map(places, coords.shape[1], True, INCREASING) for places in slots)
+    return trusted_pattern(coords, a._grid, a._blocksize, increasing=True), a_slots, b_slots
 
 
 def _intersection(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
-    count, a_slots, b_slots = _merged(a, b)
-    partners = a_slots.new_full((count,), -1)
+    union, a_slots, b_slots = _merged(a, b)
+    partners = a_slots.new_full((union.shape[1],), -1)
     if b.nnz:
         backend(partners).move(arange(b.nnz, partners).to(partners.dtype), None, partners, b_slots, 1)
     partners = take(partners, a_slots)
     shared = (partners >= 0).nonzero().flatten()
     return *selected(a, shared), index_map(take(partners, shared), b.nnz, distinct=True)
+
+
+def _are_alike(A: SparseTensor, B: SparseTensor) -> bool:
+    first, second = ((X.pattern._grid, X._pattern._blocksize, X._values.shape[1:], X.dtype, X.device) for X in (A, B))
+    return first == second
 
 
 def _of_one_rank(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
@@ -71,6 +74,8 @@ def _of_one_rank(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
 
 
 def _of_one_shape(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
+    if _are_alike(A, B):
+        return [A, B]
     A, B = _of_one_rank(A, B)
     if A.pattern.shape == B.pattern.shape:
         return [A, B]
@@ -82,6 +87,8 @@ def _of_one_shape(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
 def _on_union(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
     A, B = map(coalesce, _of_one_shape(A, B))
     pattern, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
+    if function in _SIGNS and A._values.shape[1:] == B._values.shape[1:] and A.dtype != torch.bool:
+        return wrap(pattern, merged_sum(A._values, B._values, a_slots.coords, b_slots.coords, a_slots.key, _SIGNS[function]))
     return wrap(pattern, function(segment_sum(A.values, *a_slots), segment_sum(B.values, *b_slots)))
 
 

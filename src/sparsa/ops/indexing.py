@@ -27,6 +27,8 @@ from sparsa.torch_internals import structural, untraced, unwrapped
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
+_WHOLE, _POSITIONS = slice(None), (torch.int64, torch.int32)
+
 
 def _as_item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
@@ -79,50 +81,78 @@ def _sorted_ids(plans: Plans, key: Key) -> tuple[Tensor, Tensor | None]:
     return (plans.ids(key), None) if plans.ordering(key) != UNSORTED else tuple(plans.ids(key).sort(stable=True))
 
 
-def _slots(plans: Plans, key: Key, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+def _slots(plans: Plans, key: Key, low: Any, high: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """Where the entries with ids in `[low, high)` start and end when sorted by id, and that order."""
     if is_modest(key[-1], plans.coords.shape[1]):
         rows = plans.groups(key)
-        return take(rows.indptr, low), take(rows.indptr, high), rows.order
+        return rows.indptr[low], rows.indptr[high], rows.order
     ids, order = plans.kept(_sorted_ids, key)
-    return torch.searchsorted(ids, low.to(ids.dtype)), torch.searchsorted(ids, high.to(ids.dtype)), order
+    start, stop = (torch.searchsorted(ids, x.to(ids.dtype) if isinstance(x, Tensor) else x) for x in (low, high))
+    return start, stop, order
 
 
-def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor:
-    """The entries whose coordinate in `dim` is within the bounds of `steps`, in their own order."""
+def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | None:
+    """The entries, in their own order, whose coordinate in `dim` is within the bounds of `steps`; or `None` to scan."""
     if not steps:
         return slice(0, 0)
     plans, key = pattern._plans(), pattern._key([dim])
     low, high = min(steps[0], steps[-1]), max(steps[0], steps[-1]) + 1
-    if 8 * (high - low) > key[-1] and plans.ordering(key) == UNSORTED:  # a scan is no more than it returns
-        return ((plans.ids(key) >= low) & (plans.ids(key) < high)).nonzero().flatten()
-    start, stop, order = _slots(plans, key, *(torch.tensor([bound], device=pattern.device) for bound in (low, high)))
+    if 64 * (high - low) > key[-1] and plans.ordering(key) == UNSORTED:  # a scan costs less than sorting what it finds
+        return None
+    start, stop, order = _slots(plans, key, low, high)
     slots = slice(int(start), int(stop))
     return slots if order is None else order[slots] if high - low == 1 else order[slots].sort().values
 
 
+def _in_stored_order(coords: Tensor, grid: list[int], dims: list[int], block: Any, is_increasing: bool) -> Pattern:
+    """The pattern whose dimensions are `dims`, sorted, from coordinates and sizes in the order of `dims`."""
+    order = sorted(range(len(dims)), key=dims.__getitem__)
+    pattern = trusted_pattern(coords, grid, None, is_increasing or None)
+    return pattern._set(pattern._coords, tuple(order), [grid[axis] for axis in order], block, pattern._increasing)
+
+
+def _simplest(steps: range) -> range:
+    """The same numbers. A range of one or none may come with any step or start."""
+    return steps if len(steps) > 1 else range(steps[0], steps[0] + 1) if steps else range(0)
+
+
 @structural
 def _narrowed(pattern: Pattern, items: list[int | range]) -> tuple[Pattern, slice | IndexMap]:
-    ranges = [range(item, item + 1) if isinstance(item, int) else item for item in items]
-    cut = sorted((dim for dim, steps in enumerate(ranges) if steps != range(pattern._grid[dim])), key=pattern._axes.__getitem__)
-    chosen = _candidates(pattern, cut[0], ranges[cut[0]]) if cut else slice(0, pattern.nnz)
-    columns = pattern._coords[:, chosen] if isinstance(chosen, slice) else take(pattern._coords, chosen)
-    coords, is_kept = [columns[axis] for axis in pattern._axes], None
-    for dim in cut if columns.shape[1] else ():
-        steps = ranges[dim] if len(ranges[dim]) > 1 else range(ranges[dim].start, ranges[dim].start + len(ranges[dim]))
-        offset = coords[dim] - steps.start if steps else coords[dim]
-        coords[dim] = offset if steps.step == 1 else offset // steps.step
-        if dim != cut[0] or steps.step != 1:
-            fits = (coords[dim] >= 0) & (coords[dim] < len(steps))
-            fits = fits if steps.step == 1 else fits & (offset == coords[dim] * steps.step)
-            is_kept = fits if is_kept is None else is_kept & fits
-    dims = [dim for dim, item in enumerate(items) if isinstance(item, range)]
-    result = torch.stack([coords[dim] for dim in dims]) if dims else columns[:0]
-    if is_kept is not None:
-        kept = is_kept.nonzero().flatten()
-        result, chosen = take(result, kept), kept + chosen.start if isinstance(chosen, slice) else take(chosen, kept)
-    narrowed = trusted_pattern(result, [len(ranges[dim]) for dim in dims], pattern._blocksize)
-    return narrowed, chosen if isinstance(chosen, slice) else index_map(chosen, pattern.nnz, distinct=True)
+    cut, kept, dims, entries = {}, {}, [], None
+    for axis, dim in enumerate(sorted(range(len(items)), key=pattern._axes.__getitem__)):
+        item = items[dim]
+        steps = range(item, item + 1) if isinstance(item, int) else _simplest(item)
+        if steps != range(pattern._grid[dim]):
+            entries, cut[axis] = entries if cut else _candidates(pattern, dim, steps), steps
+        if isinstance(item, range):
+            kept[axis], dims = steps, [*dims, dim]
+    if entries is not None and abs(cut[first := min(cut)].step) == 1:
+        del cut[first]
+    coords, entries = backend(pattern._coords).narrow(
+        pattern._coords, slice(0, pattern.nnz) if entries is None else entries, cut, kept
+    )
+    is_increasing = pattern._increasing and all([steps.step > 0 for steps in kept.values()])
+    narrowed = _in_stored_order(coords, [*map(len, kept.values())], dims, pattern._blocksize, is_increasing)
+    return narrowed, entries if isinstance(entries, slice) else index_map(entries, pattern.nnz, distinct=True)
+
+
+def _other_coordinates(plans: Plans, key: Key, axis: int) -> Tensor:
+    coords, order = plans.coords, plans.groups(key).order
+    others = coords[1:] if axis == 0 else torch.cat([coords[:axis], coords[axis + 1 :]])
+    return others if order is None else take(others, order)
+
+
+@structural
+def _picked_along(pattern: Pattern, dim: int, index: Tensor) -> tuple[Pattern, IndexMap]:
+    """`_picked` for one vector of positions, straight from the row pointers."""
+    plans, key, axes = pattern._plans(), pattern._key([dim]), pattern._axes
+    index, others = unwrapped(index).to(pattern.device).contiguous(), plans.kept(_other_coordinates, key, axes[dim])
+    found = backend(index).pick(plans.groups(key), index, others)
+    if found is None:
+        checked_positions(index, key[-1], f"dimension {dim} of size {key[-1]}", pattern.device)
+    dims = [dim, *sorted([other for other in range(len(axes)) if other != dim], key=axes.__getitem__)]
+    grid = [index.shape[0], *[pattern._grid[other] for other in dims[1:]]]
+    return _in_stored_order(found[0], grid, dims, None, pattern._increasing), index_map(found[1], pattern.nnz)
 
 
 def _matches(pattern: Pattern, dims: list[int], wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -158,7 +188,7 @@ def _basic(A: SparseTensor, items: list[int | range]) -> SparseTensor:
     """Integers and slices."""
     split, pattern, values = A.sparse_dim, A.pattern, A.values
     ranges = [*items[: split - 2], *map(range, pattern._grid[-2:])] if A.blocksize else items[:split]
-    if ranges != [range(size) for size in pattern._grid]:
+    if ranges != [*map(range, pattern._grid)]:
         pattern, chosen = _narrowed(pattern, ranges)
         values = values[chosen] if isinstance(chosen, slice) else gather(values, *chosen)
     for dim, item in reversed(list(enumerate(items[split:], values.ndim - A.dense_dim))):
@@ -185,9 +215,25 @@ def _advanced(A: SparseTensor, items: list[Tensor | None]) -> SparseTensor:
     return wrap(pattern, gather(A.values, *positions))
 
 
+def _along_one_dimension(A: SparseTensor, index: Any) -> SparseTensor | None:
+    """`A[:, ..., item]` for the commonest items, by a short way; or `None`."""
+    pattern, (*before, item) = A.pattern, index if type(index) is tuple and index else (index,)
+    dim, grid = len(before), pattern._grid
+    if dim >= len(grid) or pattern._blocksize or not all([type(whole) is slice and whole == _WHOLE for whole in before]):
+        return None
+    if type(item) is slice or (type(item) is int and -grid[dim] <= item < grid[dim]):
+        return _basic(A, [range(size)[item] if axis == dim else range(size) for axis, size in enumerate(grid)])
+    if type(item) is Tensor and item.ndim == 1 and item.dtype in _POSITIONS and is_modest(grid[dim], pattern.nnz):
+        pattern, positions = _picked_along(pattern, dim, item)
+        return wrap(pattern, gather(A._values, *positions))
+    return None
+
+
 @untraced
 def indexed(A: SparseTensor, index: Any) -> SparseTensor:
     """`A[index]`, always as a sparse tensor."""
+    if (result := _along_one_dimension(A, index)) is not None:
+        return result
     items = normalised(index, A.shape, A.device)
     basic = [range(size) if isinstance(item, Tensor) else item for item, size in zip([i for i in items if i is not None], A.shape)]
     split = A.sparse_dim

@@ -13,6 +13,7 @@ from sparsa.arguments import Blocksize, as_blocksize
 from sparsa.entries import operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype, require_room
+from sparsa.kernels.rows import SORTED
 from sparsa.ops.structure import IndexMap, arange, index_map, occupied, ranked, unravel
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import gather, segment_sum
@@ -27,7 +28,7 @@ def _sorting(pattern: Pattern) -> tuple[Pattern, IndexMap | None, IndexMap | Non
     return (
         trusted_pattern(coords, pattern._grid, pattern._blocksize, increasing=True),
         None if order is None else index_map(order, pattern.nnz, distinct=True),
-        None if ranks is None else index_map(ranks, coords.shape[1]),
+        None if ranks is None else index_map(ranks, coords.shape[1], ordering=SORTED),
     )
 
 
@@ -136,10 +137,10 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
 @operation
 def to_dense(A: SparseTensor) -> Tensor:
     """The dense tensor that `A` means."""
-    pattern, block = A.pattern, A.blocksize
-    if block is None:
-        return segment_sum(A.values, pattern._coords, pattern._key(range(A.sparse_dim))).reshape(A.shape)
-    return segment_sum(A.values.flatten(0, 1), *block_lines(pattern)).reshape(A.shape)
+    pattern, values = A.pattern, A._values
+    if pattern._blocksize is None:
+        return segment_sum(values, pattern._coords, pattern._key(range(len(pattern._axes)))).reshape(shape=A.shape)
+    return segment_sum(values.flatten(0, 1), *block_lines(pattern)).reshape(A.shape)
 
 
 def block_lines(pattern: Pattern) -> IndexMap:

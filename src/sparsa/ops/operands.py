@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsa.entries import Entries, wrap
 from sparsa.errors import SparseEfficiencyError
 from sparsa.ops.layout import without_repeats
-from sparsa.torch_internals import any_autocast
+from sparsa.torch_internals import any_autocast, in_dual_level, in_transform
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -53,9 +53,18 @@ def for_product(*operands: Any) -> Sequence[Any]:
     if any_autocast() and torch.is_autocast_enabled(device := operands[0].device.type):
         lower = torch.get_autocast_dtype(device)
         operands = tuple([cast(x, lower) if x.dtype.is_floating_point and x.dtype.itemsize <= 4 else x for x in operands])
-    if len(operands) == 2 and operands[0].dtype == operands[1].dtype:
-        return operands
-    return promoted(*operands)
+    dtype = operands[0].dtype
+    for operand in operands[1:]:
+        if operand.dtype != dtype:
+            return promoted(*operands)
+    return operands
+
+
+def may_need_gradient(*tensors: Tensor) -> bool:
+    """Whether anything could ask for a derivative of a function of `tensors`."""
+    if in_transform() or in_dual_level():
+        return True
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
 
 
 def stored_count(operand: Any) -> int:

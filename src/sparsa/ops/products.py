@@ -22,6 +22,7 @@ from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.sparse_contraction import contract_sparse
 from sparsa.ops.triangles import is_full_diagonal
 from sparsa.pattern import Pattern, shape_of
+from sparsa.primitives import is_untracked
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def matmul_labels(a_shape: Sequence[int], b_shape: Sequence[int]) -> tuple[Label
     return (*a_batch, *rows, "inner"), (*b_batch, "inner", *cols), (*range(-len(batch), 0), *rows, *cols)
 
 
-_cached_labels = cached_on_shapes(matmul_labels)
+cached_labels = cached_on_shapes(matmul_labels)
 
 
 @cached_on_shapes
@@ -93,7 +94,7 @@ def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any:
         return a.matmul(b)
     a, b = product_operands(a, b)
     refuse_hybrid("@", "bspmm", a, b)
-    a_labels, b_labels, out_labels = _cached_labels(a.shape, b.shape)
+    a_labels, b_labels, out_labels = cached_labels(a.shape, b.shape)
     if isinstance(a, Entries) and isinstance(b, Entries) and min(a.ndim, b.ndim) > 1:
         if is_full_diagonal(a.pattern):
             return _scaled(b, a, -2)  # type: ignore[arg-type]
@@ -116,7 +117,7 @@ def spspmm(A: SparseTensor, B: SparseTensor, mask: SparseTensor | Pattern | None
 @untraced
 def _channel_product(A: SparseTensor, B: SparseTensor, mask: Any) -> SparseTensor:
     A, B = for_product(A, B)
-    a_labels, b_labels, out_labels = _cached_labels(A.pattern.shape, B.pattern.shape)
+    a_labels, b_labels, out_labels = cached_labels(A.pattern.shape, B.pattern.shape)
     if mask is not None:
         sizes = dict(zip(a_labels + b_labels, (*A.pattern.shape, *B.pattern.shape)))
         mask = mask_pattern(mask, [sizes[label] for label in out_labels], A.device)
@@ -149,7 +150,7 @@ def bspmm(A: SparseTensor, X: Tensor) -> Tensor:
     split = X.ndim - max(A.dense_dim, 1)
     if split < 1:
         raise ValueError(f"bspmm needs X of shape (..., M, F, H) or (M, H) for A of {tuple(A.shape)}, not {tuple(X.shape)}")
-    a_labels, x_labels, out_labels = _cached_labels(A.pattern.shape, X.shape[:split])
+    a_labels, x_labels, out_labels = cached_labels(A.pattern.shape, X.shape[:split])
     channels = broadcast(A.dense_shape, X.shape[split:])
     a_channels, x_channels = _channel_labels(A.dense_shape, channels, "a"), _channel_labels(X.shape[split:], channels, "b")
     return contract(A, a_labels + a_channels, X, x_labels + x_channels, out_labels + _channel_labels(channels, channels, ""))
@@ -161,15 +162,18 @@ def _sampled_product(A: SparseTensor | Pattern, X: Tensor, Y: Tensor, channel_di
     check_dense(X, "X", pattern.device)
     check_dense(Y, "Y", pattern.device)
     *scale, X, Y = for_product(A, X, Y) if isinstance(A, Entries) else for_product(X, Y)
-    shape, labels, x_labels, y_labels = _sample_labels(pattern.shape, X.shape, Y.shape, channel_dims, name)
+    own_shape = shape_of(pattern._grid, pattern._blocksize)
+    shape, labels, x_labels, y_labels = _sample_labels(own_shape, X.shape, Y.shape, channel_dims, name)
     if not scale:
         pattern = broadcast_pattern(pattern, shape)
         return wrap(pattern, sample(pattern, labels, X, x_labels, Y, y_labels))
-    S = scale[0] if tuple(pattern.shape) == shape else expand(scale[0], *shape, *scale[0].dense_shape)
-    values = sample(S.pattern, labels, X, x_labels, Y, y_labels)
+    S = scale[0] if own_shape == shape else expand(scale[0], *shape, *scale[0].dense_shape)
+    values, factors = sample(S._pattern, labels, X, x_labels, Y, y_labels), S._values
+    if values.shape == factors.shape and is_untracked(values, factors):
+        return wrap(S._pattern, values.mul_(factors))
     if S.dense_dim:
         broadcast(S.dense_shape, values.shape[values.ndim - channel_dims :])
-    return wrap(S.pattern, values * (S.values[..., None] if S.dense_dim < channel_dims else S.values))
+    return wrap(S._pattern, values * (factors[..., None] if S.dense_dim < channel_dims else factors))
 
 
 @cached_on_shapes

@@ -15,21 +15,16 @@ from sparsa.entries import operation, wrap
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.plans import plans_of
 from sparsa.ops.layout import in_blocks_of, unblocked, without_repeats
-from sparsa.ops.operands import cast, check_dense_result
+from sparsa.ops.operands import cast, check_dense_result, may_need_gradient
 from sparsa.ops.shape import value_dim, with_shapes
 from sparsa.ops.structure import IndexMap, arange, by_position, groups, index_map, occupied
-from sparsa.primitives import gather, segment_extreme, segment_sum
-from sparsa.torch_internals import untraced, in_dual_level, in_transform, structural
+from sparsa.primitives import gather, segment_count, segment_extreme, segment_sum
+from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 Dims = int | Sequence[int] | None
-
-
-def may_need_gradient(*tensors: Tensor) -> bool:
-    """Whether anything could ask for a derivative of a function of `tensors`."""
-    return in_transform() or in_dual_level() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
 
 
 class _Groups:
@@ -46,8 +41,7 @@ class _Groups:
         return segment_sum(values.sum(self.axes, keepdim=True, dtype=accumulator(values.dtype)), *self.ids).to(values.dtype)
 
     def stored(self) -> Tensor:
-        ones = self.ids.coords.new_ones(self.ids.coords.shape[1], *[1] * (self.values.ndim - 1), dtype=torch.int64)
-        return segment_sum(ones, *self.ids) * self.each
+        return segment_count(*self.ids).view(self.ids.key[-1], *[1] * (self.values.ndim - 1)) * self.each
 
     def has_unstored(self) -> Tensor:
         return self.stored() < min(self.size or 0, 2**63 - 1)
@@ -71,9 +65,7 @@ def _extreme(groups: _Groups, is_max: bool) -> Tensor:
         raise IndexError("there is no maximum or minimum over a dimension of size 0")
     plain = values.detach()
     inner = plain if not groups.axes else plain.amax(groups.axes, True) if is_max else plain.amin(groups.axes, True)
-    best = segment_extreme(inner, *groups.ids, is_max)
-    if groups.size is not None:
-        best = best.masked_fill(groups.has_unstored() & (best < 0 if is_max else best > 0), 0)
+    best = segment_extreme(inner, *groups.ids, is_max, min((groups.size or 0) // groups.each, 2**62))
     if not (values.is_floating_point() and may_need_gradient(values)):
         return best
     # Ties share the gradient evenly, as in torch; so do the unstored zeros, which pass theirs to no one.
@@ -155,7 +147,7 @@ def _reduce(A: SparseTensor, name: str, dims: Sequence[int], keepdim: bool, spar
         return with_shapes(wrap(pattern, result), shape[:new_split], shape[new_split:])
     if A.blocksize is not None and split - 2 in kept and split - 1 in kept:
         result = result.reshape(*[A.pattern._grid[dim] for dim in kept], *result.shape[1:]).transpose(len(kept) - 1, len(kept))
-    return result.reshape(shape)
+    return result if list(result.shape) == shape else result.reshape(shape)
 
 
 def _define(name: str, what: str) -> Callable[..., Any]:

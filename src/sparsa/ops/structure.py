@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.plans import Key, attach, take
+from sparsa.kernels.memory import as_dtype, empty, index_dtype
+from sparsa.kernels.plans import Key, attach, plans_of, take
 from sparsa.pattern import Pattern, key_of, trusted_pattern
 
 
@@ -20,9 +20,12 @@ class IndexMap(NamedTuple):
     key: Key
 
 
-def index_map(ids: Tensor, count: int, distinct: bool = False) -> IndexMap:
-    """The map that sends entry `e` to row `ids[e]` of `count`."""
-    return IndexMap(attach(ids.to(index_dtype(count)).contiguous()[None], distinct), (1, count))
+def index_map(ids: Tensor, count: int, distinct: bool = False, ordering: int | None = None) -> IndexMap:
+    """The map that sends entry `e` to row `ids[e]` of `count`. `ordering` is that of the ids, if it is known."""
+    ids = as_dtype(ids, index_dtype(count)).contiguous()
+    coords = attach(ids.unsqueeze(0), distinct)
+    plans_of(coords).know_ids((1, count), ids, ordering)
+    return IndexMap(coords, (1, count))
 
 
 def arange(count: int, like: Tensor) -> Tensor:

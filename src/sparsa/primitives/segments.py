@@ -9,7 +9,7 @@ from sparsa.kernels import segments as kernels
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.plans import Key
-from sparsa.primitives.wiring import constant, fused, multilinear
+from sparsa.primitives.wiring import constant, fused, is_untracked, multilinear
 
 gather: Any = multilinear(
     "gather(Tensor x, Tensor coords, SymInt[] key) -> Tensor",
@@ -32,8 +32,22 @@ segment_sum: Any = multilinear(
     vmap=lambda size, dims, values, *where: (segment_sum(values.movedim(dims[0], 1), *where), 1),
 )
 
+segment_count: Any = constant(
+    "segment_count(Tensor coords, SymInt[] key) -> Tensor",
+    kernels.segment_count,
+    lambda coords, key: coords.new_empty(key[-1], dtype=torch.int64),
+)
+
+
+def merged_sum(a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor, key: Key, sign: int) -> Tensor:
+    """`segment_sum(a) + sign * segment_sum(b)`, where both have increasing ids: in one pass, if nothing is tracked."""
+    if hasattr(backend(a), "place") and is_untracked(a, b):
+        return kernels.merged_sum(a, b, a_coords, b_coords, key, sign)
+    return (torch.add if sign > 0 else torch.sub)(segment_sum(a, a_coords, key), segment_sum(b, b_coords, key))
+
+
 segment_extreme: Any = constant(
-    "segment_extreme(Tensor values, Tensor coords, SymInt[] key, bool is_max) -> Tensor",
+    "segment_extreme(Tensor values, Tensor coords, SymInt[] key, bool is_max, SymInt full) -> Tensor",
     kernels.segment_extreme,
     _fake_reduction,
     lambda size, dims, values, *rest: (segment_extreme(values.movedim(dims[0], 1), *rest), 1),
@@ -45,7 +59,7 @@ def composite_softmax(scores: Tensor, coords: Tensor, key: Key, block_dim: int |
     """The softmax within each segment, and along `block_dim` of each entry."""
     wide = scores.to(accumulator(scores.dtype))
     tops = wide.detach() if block_dim is None else wide.detach().amax(block_dim, keepdim=True)
-    tops = segment_extreme(tops, coords, key, True).clamp(min=torch.finfo(wide.dtype).min)
+    tops = segment_extreme(tops, coords, key, True, 0).clamp(min=torch.finfo(wide.dtype).min)
     weights = (wide - gather(tops, coords, key)).exp()
     totals = segment_sum(weights if block_dim is None else weights.sum(block_dim, keepdim=True), coords, key)
     return (weights / gather(totals.masked_fill(totals == 0, 1), coords, key)).to(scores.dtype)

@@ -44,6 +44,13 @@ def _register(schema: str, kernel: Callable, fake: Callable) -> tuple[Any, int]:
     return getattr(torch.ops.sparsa, name).default, schema.split("->")[0].count("Tensor")
 
 
+def is_untracked(*tensors: Tensor) -> bool:
+    """Whether these are plain memory that neither autograd, a transform nor a compiler follows."""
+    if torch.compiler.is_compiling() or not nothing_intercepts():
+        return False
+    return all([is_plain(x) and not (x.requires_grad and torch.is_grad_enabled()) for x in tensors])
+
+
 def _entry_point(op: Any, count: int, kernel: Callable, with_gradient: Callable | None, intercepted: Callable) -> Any:
     def call(*arguments: Any) -> Any:
         if not nothing_intercepts():
@@ -53,7 +60,8 @@ def _entry_point(op: Any, count: int, kernel: Callable, with_gradient: Callable 
             if tensor is not None:
                 if not is_plain(tensor):
                     return intercepted(*arguments)
-                needs_gradient |= tensor.requires_grad
+                if tensor.requires_grad:
+                    needs_gradient = True
         if needs_gradient and with_gradient is not None and torch.is_grad_enabled():
             return with_gradient(*arguments)
         return kernel(*arguments)

@@ -5,8 +5,11 @@ from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
 from sparsa.kernels.cpu.moves import contiguous, expand_ranges, move
 from sparsa.kernels.cpu.nonzero import nonzero
 from sparsa.kernels.cpu.sampled import sampled
-from sparsa.kernels.cpu.segments import extreme, scatter_add, softmax
-from sparsa.kernels.cpu.sorting import copy_checked, group, linear, merge, ordering, sort
+from sparsa.kernels.cpu.segments import extreme, scatter_add, softmax, sum_sorted
+from sparsa.kernels.cpu.coordinates import copy_checked, linear, ordering
+from sparsa.kernels.cpu.merging import merge, place
+from sparsa.kernels.cpu.selection import narrow, pick
+from sparsa.kernels.cpu.sorting import group, sort
 from sparsa.kernels.cpu.spgemm import product_pattern, spgemm
 from sparsa.kernels.cpu.spmm import spmm
 from sparsa.kernels.cpu.tiles import interleaves

@@ -8,8 +8,8 @@ from torch import Tensor
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runtime import Kernel, helper, share_rows, task_count
 from sparsa.kernels.cpu.segments import normalise
-from sparsa.kernels.cpu.simd import Tile, channel_zeros, fma, fold, load, size, splat, spread, store, where_better
-from sparsa.kernels.cpu.spmm import CHUNK
+from sparsa.kernels.cpu.simd import Tile, channel_zeros, dots, fma, load, size, splat, spread, store, where_better
+from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.tiles import channel_group, whole
 from sparsa.kernels.rows import Heads, Rows
 
@@ -44,7 +44,7 @@ def _forward(
         query = load(q, row * heads * key_width, key_zero, key_count)
         for slot in range(start, end):
             key, at = load(k, cols[slot] * heads * key_width, key_zero, key_count), through(order, slot) * heads
-            score = _plus(fold(query * key) * splat(scale, zero), bias, at)
+            score = _plus(dots(query, (key,))[0] * splat(scale, zero), bias, at)
             store(weights, at, score, 0)
             top = where_better(score, top, True, score, top)
         normalise(weights, heads, order, start, end, top, zero, 0)
@@ -70,12 +70,12 @@ def _backward(
     for row in range(first, stop):
         start, end, total = indptr[row], indptr[row + 1], key_zero
         incoming = load(grad, (row * heads + head) * value_width, value_zero, value_count)
-        mean = fold(incoming * load(out, (row * heads + head) * value_width, value_zero, value_count))
+        mean = dots(incoming, (load(out, (row * heads + head) * value_width, value_zero, value_count),))[0]
         for chunk in range(start, end, CHUNK):
             part = key_zero
             for slot in range(chunk, min(chunk + CHUNK, end)):
                 at, source = through(order, slot) * heads + head, cols[slot] * heads + head
-                pull = _times(fold(incoming * load(v, source * value_width, value_zero, value_count)), keep, at)
+                pull = _times(dots(incoming, (load(v, source * value_width, value_zero, value_count),))[0], keep, at)
                 change = load(weights, at, zero, 0) * (pull - mean)
                 store(score_grad, at, change, 0)
                 part = fma(spread(change, key_zero), load(k, source * key_width, key_zero, key_count), part)

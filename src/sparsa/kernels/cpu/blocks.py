@@ -9,7 +9,7 @@ from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Kernel, helper, share, share_rows, task_count
 from sparsa.kernels.cpu.simd import Tile, add_outer, load, register_count, size, store_stack
-from sparsa.kernels.cpu.spmm import CHUNK
+from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.tiles import REGISTER_BYTES, locate, tiling
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.rows import Rows

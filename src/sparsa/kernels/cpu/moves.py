@@ -54,7 +54,7 @@ _expand_kernel = Kernel(_expand)
 
 def expand_ranges(starts: Tensor | None, offsets: Tensor) -> tuple[Tensor, Any]:
     """Lay ranges end to end, range `n` at `offsets[n]`: the range of each slot, and its position if `starts` is given."""
-    count, total = len(offsets) - 1, int(offsets[-1])
+    count, total = offsets.shape[0] - 1, int(offsets[-1])
     owners = empty((total,), offsets, index_dtype(count))
     positions = None if starts is None else empty((total,), starts)
     tasks = task_count(total + 4 * count)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, trailing_zeros
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, task_count
+from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, task_count, words
 from sparsa.kernels.cpu.simd import Tile, load, nonzero_bits
 from sparsa.kernels.cpu.tiles import whole
 from sparsa.kernels.memory import empty, index_dtype
@@ -90,13 +90,13 @@ def nonzero(x: Tensor, grid: Sequence[int], height: int, run: int) -> Tensor:
     if x.is_complex():
         x, run = torch.view_as_real(x), 2 * run
     count, tasks = x.numel(), task_count(x.numel() // 8)
-    bits, counts = empty(((count + 63) // 64,), x, torch.int64), empty((tasks,), x, torch.int64)
+    bits, counts = empty(((count + 63) // 64,), x, torch.int64), words(tasks)
     _elements_kernel(tasks, tasks, count, x, Tile(whole(x.dtype, 1).element, 64), bits, counts)
     if height * run > 1:
         count, elements = math.prod(grid), bits
         bits = empty(((count + 63) // 64,), elements)
         _entries_kernel(tasks, tasks, count, elements, grid[-1], height, run, bits, counts)
-    *starts, nnz = itertools.accumulate(counts.tolist(), initial=0)
+    *starts, nnz = itertools.accumulate(counts, initial=0)
     coords = empty((len(grid), nnz), x, index_dtype(max(grid)))
-    _list_kernel(tasks, tasks, count, bits, Static(len(grid)), bits.new_tensor(grid), bits.new_tensor(starts), nnz, coords)
+    _list_kernel(tasks, tasks, count, bits, Static(len(grid)), words(grid), words(starts), nnz, coords)
     return coords

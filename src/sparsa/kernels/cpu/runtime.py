@@ -11,7 +11,7 @@ import functools
 import hashlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ import numba
 import torch
 from numba import types
 from numba.extending import intrinsic, register_jitable
+from torch import Tensor
 
 from sparsa.errors import warn_slow
 from sparsa.kernels.cpu.pointers import I64, Pointer
@@ -47,6 +48,20 @@ class Static(NamedTuple):
     """An integer argument that is compiled into the kernel."""
 
     value: int
+
+
+class _Code(NamedTuple):
+    owner: Any
+    address: int
+    run_here: Callable[[int], None]
+
+
+_NOT_TENSORS = frozenset([Tile, Static, str, float, array.array, torch.dtype])
+
+
+def words(numbers: Iterable[int] | int) -> array.array:
+    """A few int64 numbers, or so many zeros, for a kernel to read or write. It is quicker to make than a tensor."""
+    return array.array("q", bytes(8 * numbers) if isinstance(numbers, int) else numbers)
 
 
 def helper(function: Callable) -> Any:
@@ -175,38 +190,62 @@ def _compile(body: Callable, kinds: tuple) -> Any:
 class Kernel:
     """A function `body(task, *arguments)`, to be launched as `Kernel(body)(tasks, *arguments)`.
 
-    Contiguous tensors arrive as pointers, and numbers as they are. `None`, `Tile` and `Static` are compiled in.
+    Contiguous tensors and `words` arrive as pointers, and numbers as they are. `None`, `Tile` and `Static` are
+    compiled in.
     """
 
     def __init__(self, body: Callable) -> None:
         self.body = helper(body)
-        self.compiled: dict[tuple, tuple[Any, int, Callable[[int], None]]] = {}
+        self.compiled: dict[tuple, _Code] = {}
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        threads = thread_count(tasks)
-        kinds: list[Any] = []
-        words = [0, threads, tasks, 0]
-        for argument in arguments:
-            if type(argument) is int:
-                kinds.append(int)
-                words.append(argument)
-            elif argument is None or isinstance(argument, (tuple, str)):
-                kinds.append(argument)
-            elif type(argument) is float:
-                kinds.append(float)
-                words += struct.unpack("q", struct.pack("d", argument))
-            else:
-                kinds.append(argument.dtype)
-                words.append(argument.data_ptr())
-        words[3] = len(words)
-        _, address, run_here = self.compiled.get(tuple(kinds)) or self._add(tuple(kinds))
-        block = array.array("q", words) + _LINE * threads
-        if threads == 1:
-            run_here(block.buffer_info()[0])
-        else:
-            _parallel(address, block.buffer_info()[0], threads, 0)  # type: ignore[misc]
+        _run(*self._encode(tasks, arguments))
 
-    def _add(self, kinds: tuple) -> tuple[Any, int, Callable[[int], None]]:
-        code = _compile(self.body, kinds)
-        entry = code, code.address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)
-        return self.compiled.setdefault(kinds, entry)
+    def bind(self, tasks: int, *arguments: Any) -> Callable[..., None]:
+        """A launch to repeat. A dtype among the arguments stands for a tensor that each call supplies."""
+        code, template = self._encode(tasks, arguments)
+        passed = [argument for argument in arguments if not (argument is None or isinstance(argument, (tuple, str)))]
+        places = [place for place, argument in enumerate(passed, _HEADER) if isinstance(argument, torch.dtype)]
+
+        def launch(*tensors: Tensor, alive: Any = arguments) -> None:
+            block = template[:]
+            for place, tensor in zip(places, tensors):
+                block[place] = tensor.data_ptr()
+            _run(code, block)
+
+        return launch
+
+    def _encode(self, tasks: int, arguments: tuple) -> tuple[_Code, array.array]:
+        kinds, block = list(arguments), [0, 1, tasks, 0]
+        for position, argument in enumerate(arguments):
+            kind = type(argument)
+            if kind is int:
+                kinds[position] = int
+                block.append(argument)
+            elif kind is Tensor or (kind not in _NOT_TENSORS and argument is not None):
+                kinds[position] = argument.dtype
+                block.append(argument.data_ptr())
+            elif kind is array.array:
+                kinds[position] = torch.int64
+                block.append(argument.buffer_info()[0])
+            elif kind is float:
+                kinds[position] = float
+                block += struct.unpack("q", struct.pack("d", argument))
+            elif kind is torch.dtype:
+                block.append(0)
+        block[3], signature = len(block), tuple(kinds)
+        code = self.compiled.get(signature)
+        if code is None:
+            function = _compile(self.body, signature)
+            code = _Code(function, function.address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.address))
+            code = self.compiled.setdefault(signature, code)
+        return code, array.array("q", block)
+
+
+def _run(code: _Code, block: array.array) -> None:
+    block[1] = threads = thread_count(block[2])
+    block += _LINE * threads
+    if threads == 1:
+        code.run_here(block.buffer_info()[0])
+    else:
+        _parallel(code.address, block.buffer_info()[0], threads, 0)  # type: ignore[misc]

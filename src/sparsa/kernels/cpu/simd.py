@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from sparsa.kernels.cpu.pointers import DOUBLE, ELEMENTS, FLOAT, I32, I64, Pointer, call, constant, shaped_like
@@ -95,6 +96,11 @@ def _multiply_add(builder: ir.IRBuilder, parts: int, a: ir.Value, b: ir.Value, c
     return call(builder, name, a.type, a, b, c)
 
 
+def _first_lanes(builder: ir.IRBuilder, numbers: list[int], count: ir.Value) -> ir.Value:
+    limit = _broadcast(builder, builder.trunc(count, I32), len(numbers))
+    return builder.icmp_signed("<", limit.type(numbers), limit)
+
+
 def _places(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, offset: Any, count: Any) -> Any:
     """The address of each register, and its mask if it has one."""
     tile, stored = vector.tile, shaped_like(pointer.stored, vector.register)
@@ -102,8 +108,7 @@ def _places(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, 
         address = pointer.at(builder, base, builder.add(offset, I64(index * tile.lanes)))
         mask = None
         if tile.ragged and index == tile.registers - 1:
-            numbers = ir.VectorType(I32, stored.count)([index * tile.lanes + n // vector.parts for n in range(stored.count)])
-            mask = builder.icmp_signed("<", numbers, _broadcast(builder, builder.trunc(count, I32), stored.count))
+            mask = _first_lanes(builder, [index * tile.lanes + n // vector.parts for n in range(stored.count)], count)
         yield builder.bitcast(address, stored.as_pointer()), mask
 
 
@@ -212,17 +217,50 @@ def _fold(builder: ir.IRBuilder, vector: Vector, registers: list, run: int, step
     return registers[0]
 
 
+def _runs(tile: Tile) -> tuple[int, int]:
+    """The length of the runs that hold a channel's numbers, and how many channels are interleaved in one."""
+    return (tile.lanes * tile.registers, tile.channels) if tile.channels == 1 or tile.repeat == 1 else (tile.repeat, 1)
+
+
 @intrinsic
 def fold(typing: Any, vector: Any) -> Any:
     """The sum of each channel's lanes."""
     result, tile = vector.per_channel(), vector.tile
-    is_interleaved = tile.channels == 1 or tile.repeat == 1
-    run, step = (tile.lanes * tile.registers, tile.channels) if is_interleaved else (tile.repeat, 1)
+    run, step = _runs(tile)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return result.join(builder, [_fold(builder, vector, vector.split(builder, args[0]), run, step)])
 
     return result(vector), generate
+
+
+def _products(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value, run: int) -> list[ir.Value]:
+    """`a * b`, with each run of so many registers added up into one."""
+    pairs, sums = list(zip(vector.split(builder, a), vector.split(builder, b))), []
+    for start in range(0, len(pairs), run):
+        chains = [vector.register(None)] * (1 + (run > 4))
+        for index, pair in enumerate(pairs[start : start + run]):
+            chains.append(_multiply_add(builder, vector.parts, *pair, chains.pop(0)))
+        sums.append(_plus(builder, *chains) if len(chains) > 1 else chains[0])
+    return sums
+
+
+@intrinsic
+def dots(typing: Any, a: Any, others: Any) -> Any:
+    """`fold(a * b)` for each `b` of a tuple. With one channel, they share the shuffles that add up their lanes."""
+    result, tile = a.per_channel(), a.tile
+    run, step = _runs(tile)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        each = [_products(builder, a, args[0], b, max(run // tile.lanes, 1)) for b in cgutils.unpack_tuple(builder, args[1])]
+        if tile.channels == 1 and tile.lanes >= len(each):
+            together = _fold(builder, a, [register for (register,) in each], tile.lanes, 1)
+            sums = [a.pick(builder, together, together, [n]) for n in range(len(each))]
+        else:
+            sums = [_fold(builder, a, registers, min(run, tile.lanes), step) for registers in each]
+        return cgutils.pack_array(builder, [result.join(builder, [total]) for total in sums])
+
+    return types.UniTuple(result, len(others))(a, others), generate
 
 
 def _lanewise(vector: Vector, arity: int, function: Callable[..., ir.Value]) -> Any:
@@ -274,6 +312,32 @@ def where_better(typing: Any, new: Any, best: Any, is_max: Any, then: Any, other
     return then(new, best, types.boolean, then, otherwise), generate
 
 
+@intrinsic
+def best_lane(typing: Any, vector: Any, is_max: Any) -> Any:
+    """The greatest or least lane of a register, or NaN if it holds one."""
+    result = vector.per_channel()
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (best,), half = vector.split(builder, args[0]), vector.tile.lanes // 2
+        while half:
+            low, high = (_shuffle(builder, best, best, list(range(start, start + half))) for start in (0, half))
+            best, half = builder.select(_beats(builder, high, low, args[1]), high, low), half // 2
+        return result.join(builder, [best])
+
+    return result(vector, types.boolean), generate
+
+
+@intrinsic
+def padded(typing: Any, vector: Any, count: Any, filling: Any) -> Any:
+    """The first `count` lanes of a real register, and then those of `filling`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask = _first_lanes(builder, list(range(vector.tile.lanes)), args[1])
+        return vector.join(builder, [builder.select(mask, *vector.split(builder, args[0]), *vector.split(builder, args[2]))])
+
+    return vector(vector, types.int64, vector), generate
+
+
 def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """`2**n * exp(r)` with `|r| <= log(2) / 2`, and `exp(r)` by its series to the last bit."""
     is_single = x.type.element == FLOAT
@@ -315,6 +379,19 @@ def nonzero_bits(typing: Any, vector: Any) -> Any:
         return bits if vector.tile.lanes == 64 else builder.zext(bits, I64)
 
     return types.int64(vector), generate
+
+
+@intrinsic
+def bits_within(typing: Any, pointer: Any, low: Any, length: Any) -> Any:
+    """A word with a bit for each of 64 integers, set if it is one of the `length` from `low` on."""
+    row = ir.VectorType(pointer.stored, 64)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        low, length = (_broadcast(builder, builder.trunc(bound, pointer.stored), 64) for bound in args[1:])
+        ranks = builder.sub(builder.load(builder.bitcast(args[0], row.as_pointer()), align=1), low)
+        return builder.bitcast(builder.icmp_unsigned("<", ranks, length), I64)
+
+    return types.int64(pointer, types.int64, types.int64), generate
 
 
 @intrinsic

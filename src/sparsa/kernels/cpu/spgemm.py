@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, helper, share_rows, task_count, thread_count
 from sparsa.kernels.cpu.simd import fma, load, size, store
-from sparsa.kernels.cpu.spmm import CHUNK
+from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import empty, index_dtype, zeros
 from sparsa.kernels.rows import Matrix, Rows

@@ -1,46 +1,19 @@
 """Sparse × dense."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.cpu.pointers import advance, stack_zeros, through
-from sparsa.kernels.cpu.runtime import Kernel, helper, share_rows
+from sparsa.kernels.cpu.pointers import advance, through
+from sparsa.kernels.cpu.runs import sum_run
+from sparsa.kernels.cpu.runtime import Kernel, Static, helper
+from sparsa.kernels.cpu.schedule import CHUNK, pieces_of, read_ahead, schedule
 from sparsa.kernels.cpu.simd import channel_zeros, fma, load, register_count, size, spread, store
-from sparsa.kernels.cpu.tiles import locate, tiling
+from sparsa.kernels.cpu.tiles import locate, one_register, tiling
 from sparsa.kernels.memory import accumulator, empty
-from sparsa.kernels.rows import Pieces, Rows, Sizes, cut
-
-CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense product
-_PIECE = 16 * CHUNK  # the most of a row that one thread takes
-_WINDOW_WORK = 2048
-
-
-def _order_by_length(window: int, windows: int, indptr: Any, count: int, bounds: Any, visits: Any) -> None:
-    first, last = share_rows(window, windows, indptr, count)
-    bounds[window + 1] = last
-    starts = stack_zeros(34)
-    for row in range(first, last):
-        starts[min(indptr[row + 1] - indptr[row], 32) + 1] += 1
-    for length in range(33):
-        starts[length + 1] += starts[length]
-    for row in range(first, last):
-        length = min(indptr[row + 1] - indptr[row], 32)
-        visits[first + starts[length]] = row
-        starts[length] += 1
-
-
-_order = Kernel(_order_by_length)
-
-
-def _schedule(rows: Rows) -> tuple[int, Tensor, Tensor]:
-    """Windows of equal work, whose rows are visited by length so that the loop over a row is predictable."""
-    windows = (rows.nnz + 2 * rows.count) // _WINDOW_WORK + 1
-    bounds = torch.zeros(windows + 1, dtype=torch.int64, device="cpu")
-    visits = empty((rows.count,), rows.indptr)
-    _order(windows, windows, rows.indptr, rows.count, bounds, visits)
-    return windows, bounds, visits
+from sparsa.kernels.rows import Pieces, Rows, Sizes
 
 
 @helper
@@ -55,7 +28,7 @@ def _add_entry(total: Any, slot: int, cols: Any, order: Any, values: Any, channe
 @helper
 def _sum_chunk(slot: int, end: int, zero: Any, operands: tuple) -> Any:
     total = zero
-    if register_count(zero) <= 2 and end - slot >= 8:
+    if register_count(zero) <= 2:
         # So narrow a sum would wait for its own additions: keep four going.
         second = third = fourth = zero
         while slot + 4 <= end:
@@ -72,18 +45,27 @@ def _sum_chunk(slot: int, end: int, zero: Any, operands: tuple) -> Any:
 
 
 def _spmm(
-    task: int, windows: int, bounds: Any, visits: Any, indptr: Any, cols: Any, order: Any, targets: Any,
-    values: Any, x: Any, out: Any, scratch: Any, zero: Any, groups: int, width: int, tiles: int, last: int,
+    task: int, windows: int, bounds: Any, visits: Any, reads_ahead: int, indptr: Any, cols: Any, order: Any, targets: Any,
+    zero: Any, run: Any, groups: int, width: int, tiles: int, last: int, values: Any, x: Any, out: Any, scratch: Any,
 ) -> None:  # fmt: skip
     window, stride, per_tile = task % windows, groups * width, size(channel_zeros(zero))
     group, offset, count = locate(task // windows, tiles, last, width, size(zero))
     operands = cols, order, advance(values, group * per_tile), groups * per_tile, x + offset, stride, count
+    cursor = indptr[bounds[window + 1]]
     for visit in range(bounds[window], bounds[window + 1]):
         piece = visits[visit]
-        start, end, total = indptr[piece], indptr[piece + 1], zero
-        while end - start > CHUNK:
-            total, start = total + _sum_chunk(start, start + CHUNK, zero, operands), start + CHUNK
-        total = total + _sum_chunk(start, end, zero, operands)
+        start, end = indptr[piece], indptr[piece + 1]
+        if reads_ahead:
+            cursor = read_ahead(cursor, end - start, cols, order, values, groups * per_tile)
+        total = zero
+        if run is not None:
+            total = sum_run(start, end, x, run)
+        elif end - start < 8:  # told that the loop is short, the compiler does not unroll it
+            for slot in range(start, end):
+                total = _add_entry(total, slot, *operands)
+        else:
+            while start < end:
+                total, start = total + _sum_chunk(start, min(start + CHUNK, end), zero, operands), start + CHUNK
         target = through(targets, piece)
         if scratch is not None and target < 0:
             store(scratch, ~target * stride + offset, total, count)
@@ -94,19 +76,35 @@ def _spmm(
 _kernel = Kernel(_spmm)
 
 
-def _sum_pieces(pieces: Pieces, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-    rows, targets, rest, _ = pieces
-    windows, bounds, visits = rows.kept(_schedule)
-    tile, groups, width, tiles, last = tiling(x.dtype, *sizes[:3])
-    scratch = None if rest is None else empty((rest.rows.nnz, groups * width), x, accumulator(x.dtype))
-    _kernel(
-        windows * groups * tiles, windows, bounds, visits, rows.indptr, rows.cols, rows.order, targets,
-        values, x, out, scratch, tile, groups, width, tiles, last,
+def _plan(pieces: Pieces, sizes: Sizes, values: Any, x: torch.dtype, out: torch.dtype) -> Callable[..., None]:
+    rows, targets, rest = pieces[:3]
+    visits = schedule(rows)
+    tile, groups, width, tiles, last = tiling(x, *sizes[:3])
+    is_run = values is None and rows.cols is None and groups * width == 1 and rows.nnz > 6 * rows.count
+    shape = (groups, width, tiles, last)
+    launch = _kernel.bind(
+        visits.windows * groups * tiles, *visits, rows.indptr, rows.cols, rows.order, targets,
+        tile, one_register(x) if is_run else None, *(map(Static, shape) if groups * width == tile.lanes else shape),
+        values, x, out, None if rest is None else accumulator(x),
     )  # fmt: skip
-    if rest is not None and scratch is not None:
-        _sum_pieces(rest, None, scratch, out, Sizes(groups * width))
+    if rest is None:
+        return launch
+    add_up = _plan(rest, Sizes(groups * width), None, accumulator(x), out)
+
+    def launch_both(*tensors: Tensor) -> None:
+        launch(*tensors, scratch := empty((rest.rows.nnz, groups * width), tensors[-1], accumulator(x)))
+        add_up(scratch, tensors[-1])
+
+    return launch_both
+
+
+def _plan_rows(rows: Rows, *arguments: Any) -> Callable[..., None]:
+    return _plan(pieces_of(rows), *arguments)
 
 
 def spmm(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes) -> None:
     """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`. No values means ones."""
-    _sum_pieces(rows.kept(cut, _PIECE), values, x, out, sizes)
+    if values is None:
+        rows.kept(_plan_rows, sizes, None, x.dtype, out.dtype)(x, out)
+    else:
+        rows.kept(_plan_rows, sizes, values.dtype, x.dtype, out.dtype)(values, x, out)

@@ -39,10 +39,17 @@ def is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
 
 
+@functools.lru_cache(1024)
 def whole(dtype: torch.dtype, width: int, channels: int = 1, repeat: int = 1) -> Tile:
     """One tile that covers `width` numbers."""
     lanes = min(lanes_of(dtype), 1 << (width - 1).bit_length())
     return Tile(_element(dtype), lanes, -(-width // lanes), width % lanes != 0, channels, repeat)
+
+
+@functools.cache
+def one_register(dtype: torch.dtype) -> Tile:
+    """A register for up to as many consecutive numbers as it holds."""
+    return Tile(_element(dtype), lanes_of(dtype), ragged=True)
 
 
 def channel_group(dtype: torch.dtype, channels: int, width: int) -> int:

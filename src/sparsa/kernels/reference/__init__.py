@@ -17,8 +17,10 @@ from sparsa.kernels.reference.structure import (
     linear,
     merge,
     move,
+    narrow,
     nonzero,
     ordering,
+    pick,
     product_pattern,
     sort,
 )

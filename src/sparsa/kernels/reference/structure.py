@@ -78,11 +78,42 @@ def sort(coords: Tensor, shape: Sequence[int]) -> Sorted:
     return Sorted(distinct, None if order is None else order.to(index_dtype(nnz)), ranks)
 
 
-def merge(a: Tensor, b: Tensor) -> tuple[int, Tensor, Tensor]:
-    """The size of the union of two increasing arrays, and where in it each one's elements lie."""
+def merge(a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The union of two sets of coordinates with the increasing ids `a` and `b`, and where each one's lie in it."""
     union, slots = torch.cat([a, b]).unique(return_inverse=True)
-    slots = slots.to(index_dtype(len(slots)))
-    return len(union), slots[: len(a)], slots[len(a) :]
+    a_slots, b_slots = slots.to(index_dtype(len(slots))).split([len(a), len(b)])
+    coords = a_coords.new_empty(len(a_coords), len(union))
+    coords[:, a_slots], coords[:, b_slots] = a_coords, b_coords.to(coords.dtype)
+    return coords, a_slots, b_slots
+
+
+def narrow(
+    coords: Tensor, entries: slice | Tensor, tests: dict[int, range], kept: dict[int, range]
+) -> tuple[Tensor, slice | Tensor]:
+    """Those of `entries` that lie in the ranges `tests`: their ranks in the ranges `kept`, and which they are."""
+    columns = coords[:, entries]
+    if tests:
+        fits = columns.new_ones(columns.shape[1], dtype=torch.bool)
+        for axis, steps in tests.items():
+            offsets = columns[axis].long() - steps.start
+            fits &= (offsets % steps.step == 0) & (offsets // steps.step >= 0) & (offsets // steps.step < len(steps))
+        found = fits.nonzero().flatten()
+        columns, entries = columns[:, found], found + entries.start if isinstance(entries, slice) else entries[found]
+    ranks = [(columns[axis] - steps.start) // steps.step for axis, steps in kept.items()]
+    return torch.stack(ranks) if ranks else columns[:0], entries
+
+
+def pick(rows: Rows, wanted: Tensor, others: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The entries of the rows `wanted`, or `None` if one is out of range. Negative rows count from the end.
+
+    Gives each entry's place in `wanted` above its coordinates `others`, which are in slot order; and which it is.
+    """
+    wanted = wanted.long()
+    if ((wanted < -rows.count) | (wanted >= rows.count)).any():
+        return None
+    offsets = torch.cat([wanted.new_zeros(1), rows.lengths[wanted].cumsum(0)])
+    owners, slots = expand_ranges(rows.indptr[:-1][wanted], offsets)
+    return torch.cat([owners[None], others[:, slots]]), slots if rows.order is None else rows.order[slots]
 
 
 def move(source: Tensor, origins: Tensor | None, out: Tensor, targets: Tensor | None, width: int) -> None:

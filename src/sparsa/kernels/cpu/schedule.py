@@ -1,0 +1,72 @@
+"""The order in which kernels visit rows."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sparsa.kernels.cpu.pointers import prefetch, stack_zeros
+from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, words
+from sparsa.kernels.memory import empty
+from sparsa.kernels.rows import Pieces, Rows, cut
+
+CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense product
+_PIECE = 16 * CHUNK  # the most of a row that one thread takes
+_WINDOW_WORK = 2048
+_CACHED_ENTRIES = 1 << 19  # more than these outgrow the second cache
+
+
+def _order_by_length(window: int, windows: int, indptr: Any, count: int, bounds: Any, visits: Any) -> None:
+    first, last = share_rows(window, windows, indptr, count)
+    bounds[window + 1] = last
+    starts = stack_zeros(34)
+    for row in range(first, last):
+        starts[min(indptr[row + 1] - indptr[row], 32) + 1] += 1
+    for length in range(33):
+        starts[length + 1] += starts[length]
+    for row in range(first, last):
+        length = min(indptr[row + 1] - indptr[row], 32)
+        visits[first + starts[length]] = row
+        starts[length] += 1
+
+
+_order = Kernel(_order_by_length)
+
+
+class Schedule(NamedTuple):
+    """Windows of equal work, whose rows are visited by length so that the loop over a row is predictable.
+
+    Window `w` visits the rows `visits[bounds[w]:bounds[w + 1]]`. With `reads_ahead`, kernels call `read_ahead`.
+    """
+
+    windows: int
+    bounds: Any
+    visits: Tensor
+    reads_ahead: Static
+
+
+def _schedule(rows: Rows) -> Schedule:
+    windows = (rows.nnz + 2 * rows.count) // _WINDOW_WORK + 1
+    bounds, visits = words(windows + 1), empty((rows.count,), rows.indptr)
+    _order(windows, windows, rows.indptr, rows.count, bounds, visits)
+    return Schedule(windows, bounds, visits, Static(rows.nnz > max(_CACHED_ENTRIES, 8 * rows.count)))
+
+
+def schedule(rows: Rows) -> Schedule:
+    """The kept schedule of `rows`."""
+    return rows.kept(_schedule)
+
+
+def pieces_of(rows: Rows) -> Pieces:
+    """Rows cut short enough to spread over the threads."""
+    return rows.kept(cut, _PIECE)
+
+
+@helper
+def read_ahead(cursor: int, length: int, cols: Any, order: Any, values: Any, channels: int) -> int:
+    """The processor cannot foresee the order of the visits, so each asks for as many slots of the next window."""
+    for slot in range(cursor, cursor + length, 16):
+        prefetch(cols, slot)
+        prefetch(order, slot)
+        if order is None:
+            prefetch(values, slot * channels)
+    return cursor + length
