@@ -30,7 +30,9 @@ def main() -> None:
     for row in table.ROWS:
         if not re.search(options.rows, f"{row.group} {row.name}"):
             continue
-        print(f"\n{row.name}\n{'':46}{'ratio':>7}{'ours µs':>11}{'first µs':>11}{'peak MB':>9}  fastest peer", flush=True)
+        print(
+            f"\n{row.name}\n{'':46}{'ratio':>7}{'ours µs':>11}{'first µs':>11}{'peak MB':>9}  fastest peer", flush=True
+        )
         torch.manual_seed(0)
         results = []
         for contest in row.contests(options.device):
@@ -41,7 +43,8 @@ def main() -> None:
                 print(f"  {contest.label[-44:]:44} no peer can do this: {', '.join(result['failed'])}", flush=True)
                 continue
             results.append(result)
-            figures = f"{result['ratio']:7.2f}{result['ours'] * 1e6:11,.0f}{result['first'] * 1e6:11,.0f}{result['peak'] / 1e6:9.1f}"
+            figures = f"{result['ratio']:7.2f}{result['ours'] * 1e6:11,.0f}"
+            figures += f"{result['first'] * 1e6:11,.0f}{result['peak'] / 1e6:9.1f}"
             print(f"  {contest.label[-44:]:44}{figures}  {result['peer']}", flush=True)
         if not results:
             continue
@@ -49,10 +52,15 @@ def main() -> None:
         summary = {
             "group": row.group, "target": row.gpu if options.device == "cuda" else row.cpu, "cases": len(results),
             "mean": round(statistics.geometric_mean(result["ratio"] for result in results), 2),
+            "median": round(statistics.median(result["ratio"] for result in results), 2),
             "worst": round(worst["ratio"], 2), "worst_case": worst["case"],
             "under_0.9": sum(result["ratio"] < 0.9 for result in results),
         }  # fmt: skip
-        print(f"= {row.name}: {summary['mean']}× (target {summary['target']}), worst {summary['worst']}× ({worst['case']})", flush=True)
+        print(
+            f"= {row.name}: {summary['mean']}× (target {summary['target']}), median {summary['median']}×, "
+            f"worst {summary['worst']}× ({worst['case']})",
+            flush=True,
+        )
         if options.save:
             saved = json.loads(options.save.read_text()) if options.save.exists() else {}
             options.save.write_text(json.dumps(saved | {row.name: summary}, indent=1, ensure_ascii=False) + "\n")

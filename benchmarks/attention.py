@@ -33,7 +33,11 @@ def attention_operands(shape: tuple[int, int], device: str) -> list[Tensor]:
 def attention(device: str) -> Iterator[Contest]:
     for name, _, A in _graphs(device):
         torch.compiler.reset()
-        qkv, (rows, cols), compiled = attention_operands(A.shape, device), A.indices, torch.compile(pyg_attention, dynamic=False)
+        qkv, (rows, cols), compiled = (
+            attention_operands(A.shape, device),
+            A.indices,
+            torch.compile(pyg_attention, dynamic=False),
+        )
         grad = torch.randn_like(qkv[0])
         rivals = {"PyG compiled": lambda: gradients(compiled(rows, cols, *qkv), qkv, grad)}
         yield Contest(name, lambda: gradients(sparsa.attention(A.pattern, *qkv), qkv, grad), rivals)
@@ -58,7 +62,11 @@ def gat(device: str) -> Iterator[Contest]:
         if A.shape[0] != A.shape[1]:
             continue
         torch.compiler.reset()
-        x, edges, labels = torch.randn(len(A), 64, device=device), A.indices.flip(0), torch.randint(8, (len(A),), device=device)
+        x, edges, labels = (
+            torch.randn(len(A), 64, device=device),
+            A.indices.flip(0),
+            torch.randint(8, (len(A),), device=device),
+        )
         sizes = (64, WIDTH, HEADS), (HEADS * WIDTH, 8, 1)
         theirs = torch.nn.ModuleList(GATConv(*size, add_self_loops=False) for size in sizes).to(device)
         mine = torch.nn.ModuleList(gat_layer_like(conv) for conv in theirs).to(device)
@@ -78,7 +86,10 @@ def gat(device: str) -> Iterator[Contest]:
         def with_pyg() -> Tensor:
             return theirs[1](theirs[0](x, edges).relu(), edges)
 
-        rivals = {"PyG": stepper(theirs, with_pyg), "PyG compiled": stepper(theirs, torch.compile(with_pyg, dynamic=False))}
+        rivals = {
+            "PyG": stepper(theirs, with_pyg),
+            "PyG compiled": stepper(theirs, torch.compile(with_pyg, dynamic=False)),
+        }
         yield Contest(name, stepper(mine, lambda: mine[1](A, mine[0](A, x).relu())), rivals)
 
 
@@ -88,24 +99,43 @@ def by_channel(device: str) -> Iterator[Contest]:
 
     for name, matrix, A in _graphs(device):
         (rows, cols), (n, m), S = A.indices, A.shape, peers.torch_csr(matrix, device)
-        H, x, y = A.with_values(torch.randn(A.nnz, HEADS, device=device)), *(torch.randn(size, WIDTH, HEADS, device=device) for size in (m, n))
-        heads = [torch.sparse_csr_tensor(S.crow_indices(), S.col_indices(), v.contiguous(), S.shape) for v in H.values.T]
+        H, x, y = (
+            A.with_values(torch.randn(A.nnz, HEADS, device=device)),
+            *(torch.randn(size, WIDTH, HEADS, device=device) for size in (m, n)),
+        )
+        heads = [
+            torch.sparse_csr_tensor(S.crow_indices(), S.col_indices(), v.contiguous(), S.shape) for v in H.values.T
+        ]
         xs, ys = ([t[..., h].contiguous() for h in range(HEADS)] for t in (x, y))
-        yield Contest(f"{name}, bspmm", lambda: sparsa.bspmm(H, x), {
-            "torch loop": lambda: torch.stack([head @ part for head, part in zip(heads, xs)], -1),
-            "PyG": lambda: scatter(H.values[:, None] * x.index_select(0, cols), rows, 0, n),
-        })  # fmt: skip
-        yield Contest(f"{name}, bsddmm", lambda: sparsa.bsddmm(A.pattern, y, x.transpose(0, 1)).values, {
-            "torch loop": lambda: torch.stack([torch.sparse.sampled_addmm(S, a, b.T, beta=0).values() for a, b in zip(ys, xs)], -1),
-            "PyG": lambda: (y.index_select(0, rows) * x.index_select(0, cols)).sum(1),
-        })  # fmt: skip
+        yield Contest(
+            f"{name}, bspmm",
+            lambda: sparsa.bspmm(H, x),
+            {
+                "torch loop": lambda: torch.stack([head @ part for head, part in zip(heads, xs)], -1),
+                "PyG": lambda: scatter(H.values[:, None] * x.index_select(0, cols), rows, 0, n),
+            },
+        )
+        yield Contest(
+            f"{name}, bsddmm",
+            lambda: sparsa.bsddmm(A.pattern, y, x.transpose(0, 1)).values,
+            {
+                "torch loop": lambda: torch.stack(
+                    [torch.sparse.sampled_addmm(S, a, b.T, beta=0).values() for a, b in zip(ys, xs)], -1
+                ),
+                "PyG": lambda: (y.index_select(0, rows) * x.index_select(0, cols)).sum(1),
+            },
+        )
         for label, scores in (("softmax", A), ("softmax by head", H)):
             coo, indptr = scores.to_torch(), S.crow_indices().long()
-            yield Contest(f"{name}, {label}", lambda: scores.softmax(1).values, {
-                "PyG": lambda: softmax(scores.values, rows, num_nodes=n),
-                "PyG sorted": lambda: softmax(scores.values, ptr=indptr),
-                "torch": lambda: torch.sparse.softmax(coo, 1).values(),
-            })  # fmt: skip
+            yield Contest(
+                f"{name}, {label}",
+                lambda: scores.softmax(1).values,
+                {
+                    "PyG": lambda: softmax(scores.values, rows, num_nodes=n),
+                    "PyG sorted": lambda: softmax(scores.values, ptr=indptr),
+                    "torch": lambda: torch.sparse.softmax(coo, 1).values(),
+                },
+            )
         features = torch.randn(m, 64, device=device)
         for reduce in ("max", "mean"):
             rivals = each(peers.torch_layouts(matrix, device), lambda T: torch.sparse.mm(T, features, reduce))
@@ -129,7 +159,11 @@ def pruned(device: str) -> Iterator[Contest]:
 @row("SparseLinear at 90%, against Linear", 3, covers="nn")
 def linear(device: str) -> Iterator[Contest]:
     for label, A, columns in _pruned(device):
-        layer, dense, x = sparsa.nn.SparseLinear(A).requires_grad_(False), A.to_dense(), torch.randn(columns, A.shape[1], device=device)
+        layer, dense, x = (
+            sparsa.nn.SparseLinear(A).requires_grad_(False),
+            A.to_dense(),
+            torch.randn(columns, A.shape[1], device=device),
+        )
         yield Contest(label, lambda: layer(x), {"dense": lambda: torch.nn.functional.linear(x, dense, layer.bias)})
 
 
@@ -138,11 +172,16 @@ def blocks(device: str) -> Iterator[Contest]:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     for block in (16, 32, 64):
         for size, columns in ((1024, 256), (4096, 64), (4096, 1024)):
-            A, x = sparsa.random((size, size), 0.1, blocksize=block, dtype=dtype, device=device), torch.randn(size, columns, dtype=dtype, device=device)
+            A, x = (
+                sparsa.random((size, size), 0.1, blocksize=block, dtype=dtype, device=device),
+                torch.randn(size, columns, dtype=dtype, device=device),
+            )
             S = A.to_torch(torch.sparse_bsr)
             narrow = torch.sparse_bsr_tensor(S.crow_indices().int(), S.col_indices().int(), S.values(), S.shape)
             rivals = each({"torch bsr64": S, "torch bsr32": narrow}, lambda T: T @ x)
-            yield Contest(f"{size}² in {block}² × {columns}", lambda: A @ x, rivals, tolerance=max(1e-4, torch.finfo(dtype).eps))
+            yield Contest(
+                f"{size}² in {block}² × {columns}", lambda: A @ x, rivals, tolerance=max(1e-4, torch.finfo(dtype).eps)
+            )
 
 
 @row("Block-sparse attention, against FlexAttention", None, 1)
@@ -154,10 +193,18 @@ def block_attention(device: str) -> Iterator[Contest]:
         torch.compiler.reset()
         kept = (torch.rand(length // block, length // block, device=device) < 0.1).fill_diagonal_(True)
         pattern = sparsa.Pattern(kept.nonzero().T, (length, length), (block, block))
-        mask = create_block_mask(lambda b, h, i, j: kept[i // block, j // block], None, None, length, length, device, block)
+        mask = create_block_mask(
+            lambda b, h, i, j: kept[i // block, j // block], None, None, length, length, device, block
+        )
         qkv = [torch.randn(length, 8, 64, dtype=dtype, device=device) for _ in range(3)]
-        by_head, compiled = [x.transpose(0, 1)[None].contiguous() for x in qkv], torch.compile(flex_attention, dynamic=False)
+        by_head, compiled = (
+            [x.transpose(0, 1)[None].contiguous() for x in qkv],
+            torch.compile(flex_attention, dynamic=False),
+        )
         yield Contest(
-            f"{length}² in {block}², 10%", lambda: sparsa.attention(pattern, *qkv), {"Flex": lambda: compiled(*by_head, block_mask=mask)},
-            comparable=lambda out: out[0].transpose(0, 1), tolerance=max(1e-4, 2 * torch.finfo(dtype).eps),
-        )  # fmt: skip
+            f"{length}² in {block}², 10%",
+            lambda: sparsa.attention(pattern, *qkv),
+            {"Flex": lambda: compiled(*by_head, block_mask=mask)},
+            comparable=lambda out: out[0].transpose(0, 1),
+            tolerance=max(1e-4, 2 * torch.finfo(dtype).eps),
+        )

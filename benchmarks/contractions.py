@@ -26,13 +26,25 @@ def _cases() -> Iterator[tuple[str, str, Callable, sparsa.SparseTensor, list[tor
         yield f"{name}, MTTKRP", "ijk,jr,kr->ir", None, T, [torch.randn(j, 16), torch.randn(k, 16)]
         if j * k < 1e7:
             numbers = ((1, 2), (0, 1)), ((), ())
-            yield f"{name}, two modes at once", "ijk,jkr->ir", lambda T, X: sparsa.dot_general(T, X, numbers), T, [torch.randn(j, k, 4)]
+            yield (
+                f"{name}, two modes at once",
+                "ijk,jkr->ir",
+                lambda T, X: sparsa.dot_general(T, X, numbers),
+                T,
+                [torch.randn(j, k, 4)],
+            )
         if i * (j + k) < 1e7:
             yield f"{name}, vmap of a product", "ijk,ikr->ijr", sparsa.vmap(torch.matmul), T, [torch.randn(i, k, 8)]
     for name, matrix in inputs.suite("graphs", largest=7e5):
         numbers = ((0,), (1,)), ((), ())
         A = inputs.ours(matrix, "cpu")
-        yield f"{name}, transposed", "ij,ri->jr", lambda A, X: sparsa.dot_general(A, X, numbers), A, [torch.randn(32, len(A))]
+        yield (
+            f"{name}, transposed",
+            "ij,ri->jr",
+            lambda A, X: sparsa.dot_general(A, X, numbers),
+            A,
+            [torch.randn(32, len(A))],
+        )
 
 
 def _contests(rivals: Callable[[str, sparsa.SparseTensor, list[np.ndarray]], dict]) -> Iterator[Contest]:
@@ -54,7 +66,11 @@ def _jax(equation: str, T: sparsa.SparseTensor, dense: list[np.ndarray]) -> dict
 
     S, arrays = T.to_jax(), [jax.numpy.asarray(x) for x in dense]
     if len(dense) == 2:
-        work = jax.jit(lambda S, *xs: _by_entries(equation, S.indices.T, S.data, xs, lambda v, i: jax.ops.segment_sum(v, i, len(T), True)))
+        work = jax.jit(
+            lambda S, *xs: _by_entries(
+                equation, S.indices.T, S.data, xs, lambda v, i: jax.ops.segment_sum(v, i, len(T), True)
+            )
+        )
         return {"JAX gathers": lambda: work(S, *arrays).block_until_ready()}
     if equation == "ijk,ikr->ijr":
         padded = sparse.bcoo_update_layout(S, n_batch=1, on_inefficient=None)
@@ -70,7 +86,9 @@ def _pydata(equation: str, T: sparsa.SparseTensor, dense: list[np.ndarray]) -> d
     S = sparse.COO(T.indices.numpy(), T.values.numpy(), shape=tuple(T.shape), cache=True)
     if len(dense) == 2:
         first, second = dense if dense[0].ndim == 2 else [x[:, None] for x in dense]
-        by_mode = sparse.COO(np.stack([S.coords[0], np.arange(S.nnz)]), S.data, shape=(len(T), S.nnz)).asformat("gcxs", compressed_axes=(0,))
+        by_mode = sparse.COO(np.stack([S.coords[0], np.arange(S.nnz)]), S.data, shape=(len(T), S.nnz)).asformat(
+            "gcxs", compressed_axes=(0,)
+        )
         return {"pydata gathers": lambda: by_mode @ (first[S.coords[1]] * second[S.coords[2]])}
     layouts = {"pydata coo": S, "pydata gcxs": S.asformat("gcxs", compressed_axes=(0,))}
     if equation == "ijk,ikr->ijr":
@@ -93,5 +111,7 @@ def against_pydata(device: str) -> Iterator[Contest]:
 def plain(device: str) -> Iterator[Contest]:
     for name, matrix in inputs.suite("graphs", largest=2e6):
         A, x = inputs.ours(matrix, device), torch.randn(matrix.shape[1], 64, device=device)
-        yield Contest(f"{name}, dot_general", lambda: sparsa.dot_general(A, x, (((1,), (0,)), ((), ()))), {"@": lambda: A @ x})
+        yield Contest(
+            f"{name}, dot_general", lambda: sparsa.dot_general(A, x, (((1,), (0,)), ((), ()))), {"@": lambda: A @ x}
+        )
         yield Contest(f"{name}, einsum", lambda: sparsa.einsum("ij,jk->ik", A, x), {"@": lambda: A @ x})

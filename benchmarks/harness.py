@@ -102,7 +102,9 @@ def peak_bytes(call: Callable[[], Any], device: str = "cpu") -> int:
     return max(_resident("VmHWM") - before, 0)
 
 
-def _seconds(call: Callable[..., Any], device: str, repeats: int = 1, prepare: Callable[[], tuple] | None = None) -> float:
+def _seconds(
+    call: Callable[..., Any], device: str, repeats: int = 1, prepare: Callable[[], tuple] | None = None
+) -> float:
     """The mean time of a call. On a GPU it is the longer of device and wall time, with L2 flushed first."""
     arguments = [prepare() if prepare else () for _ in range(repeats)]
     if device == "cuda":

@@ -4,12 +4,15 @@ import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import scipy.sparse
 import torch
 
 import sparsa
+from sparsa.kernels import memory
 
 DATA = Path(os.environ["SPARSA_DATA"]) if os.environ.get("SPARSA_DATA") else None
 SEED = int(os.environ.get("SPARSA_SEED", "0"))
@@ -40,7 +43,9 @@ def mesh(side: int) -> scipy.sparse.csr_array:
 
 def _load(path: Path) -> scipy.sparse.csr_array:
     if path.suffix == ".smtx":
-        header, indptr, cols = (np.array(line.replace(",", " ").split(), int) for line in path.read_text().splitlines()[:3])
+        header, indptr, cols = (
+            np.array(line.replace(",", " ").split(), int) for line in path.read_text().splitlines()[:3]
+        )
         return with_random_values(np.repeat(np.arange(header[0]), np.diff(indptr)), cols, tuple(header[:2]))
     if path.suffix == ".npz" and "num_nodes" in (arrays := np.load(path)):
         return with_random_values(arrays["row"], arrays["col"], (int(arrays["num_nodes"]),) * 2)
@@ -91,7 +96,14 @@ def ours(matrix: scipy.sparse.csr_array, device: str) -> sparsa.SparseTensor:
 def shuffled(matrix: scipy.sparse.csr_array, device: str) -> tuple[torch.Tensor, torch.Tensor]:
     """int64 coordinates and values, in random order."""
     entries, order = matrix.tocoo(), np.random.default_rng(SEED).permutation(matrix.nnz)
-    return torch.from_numpy(np.stack(entries.coords)[:, order].astype("l", "C")).to(device), torch.from_numpy(entries.data[order]).to(device)
+    return torch.from_numpy(np.stack(entries.coords)[:, order].astype("l", "C")).to(device), torch.from_numpy(
+        entries.data[order]
+    ).to(device)
+
+
+def wide_indices() -> Any:
+    """A context in which indices take 64 bits, as they do past two billion entries."""
+    return mock.patch.object(memory, "INT32_LIMIT", 0)
 
 
 def fresh(*tensors: sparsa.SparseTensor) -> tuple[sparsa.SparseTensor, ...]:

@@ -17,7 +17,9 @@ pointer, ref = ctypes.c_void_p, ctypes.byref
 
 
 def torch_csr(matrix: scipy.sparse.csr_array, device: str, index: torch.dtype = torch.int32) -> Tensor:
-    indptr, cols, values = (torch.from_numpy(array).to(device) for array in (matrix.indptr, matrix.indices, matrix.data))
+    indptr, cols, values = (
+        torch.from_numpy(array).to(device) for array in (matrix.indptr, matrix.indices, matrix.data)
+    )
     return torch.sparse_csr_tensor(indptr.to(index), cols.to(index), values, matrix.shape)
 
 
@@ -64,7 +66,19 @@ def _mkl(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
         if len(shape) == 1:
             mkl.mkl_sparse_s_mv(plain, one, handle, general, source, zero, pointer(out.data_ptr()))
         else:
-            mkl.mkl_sparse_s_mm(plain, one, handle, general, row_major, source, shape[1], shape[1], zero, pointer(out.data_ptr()), shape[1])
+            mkl.mkl_sparse_s_mm(
+                plain,
+                one,
+                handle,
+                general,
+                row_major,
+                source,
+                shape[1],
+                shape[1],
+                zero,
+                pointer(out.data_ptr()),
+                shape[1],
+            )
         return out
 
     weakref.finalize(product, mkl.mkl_sparse_destroy, handle)
@@ -77,7 +91,11 @@ def _cusparse(matrix: scipy.sparse.csr_array, x: Tensor, algorithm: int) -> Call
     out, (handle, a, b, c), size = x.new_empty(A.shape[0], x.shape[1]), (pointer() for _ in range(4)), ctypes.c_size_t()
     arrays = [pointer(array.data_ptr()) for array in (A.crow_indices(), A.col_indices(), A.values())]
     _succeed(library.cusparseCreate(ref(handle)))
-    _succeed(library.cusparseCreateCsr(ref(a), *map(ctypes.c_int64, (*A.shape, matrix.nnz)), *arrays, int32, int32, 0, float32))
+    _succeed(
+        library.cusparseCreateCsr(
+            ref(a), *map(ctypes.c_int64, (*A.shape, matrix.nnz)), *arrays, int32, int32, 0, float32
+        )
+    )
     for descriptor, dense in ((b, x), (c, out)):
         sizes = map(ctypes.c_int64, (*dense.shape, dense.shape[1]))
         _succeed(library.cusparseCreateDnMat(ref(descriptor), *sizes, pointer(dense.data_ptr()), float32, row_major))
@@ -96,7 +114,10 @@ def _cusparse(matrix: scipy.sparse.csr_array, x: Tensor, algorithm: int) -> Call
 def vendor(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
     """MKL or cuSPARSE called directly, with a kept plan."""
     if x.is_cuda:
-        return {f"cuSPARSE {name}": _cusparse(matrix, x, number) for name, number in {"ALG1": 4, "ALG2": 6, "ALG3": 12}.items()}
+        return {
+            f"cuSPARSE {name}": _cusparse(matrix, x, number)
+            for name, number in {"ALG1": 4, "ALG2": 6, "ALG3": 12}.items()
+        }
     return _mkl(matrix, x)
 
 

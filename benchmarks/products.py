@@ -45,7 +45,10 @@ def sampled(device: str) -> Iterator[Contest]:
     for label, matrix, width in at_widths(device, 3):
         A, (x, y) = inputs.ours(matrix, device), (torch.randn(size, width, device=device) for size in matrix.shape)
         y = y.T
-        rivals = each(peers.torch_layouts(matrix, device), lambda S: torch.sparse.sampled_addmm(S, x, y, beta=0).values() * S.values())
+        rivals = each(
+            peers.torch_layouts(matrix, device),
+            lambda S: torch.sparse.sampled_addmm(S, x, y, beta=0).values() * S.values(),
+        )
         yield Contest(label, lambda: sparsa.sddmm(A, x, y).values, rivals)
 
 
@@ -63,7 +66,11 @@ def _operands(shape: tuple[int, int], width: int, device: str) -> tuple[Tensor, 
 def training(device: str) -> Iterator[Contest]:
     for label, matrix, width in at_widths(device, 2):
         A, (x, grad) = inputs.ours(matrix, device).requires_grad_(), _operands(matrix.shape, width, device)
-        yield Contest(label, lambda: gradients(A @ x, [A.values, x], grad), _training(peers.torch_layouts(matrix, device), x, grad))
+        yield Contest(
+            label,
+            lambda: gradients(A @ x, [A.values, x], grad),
+            _training(peers.torch_layouts(matrix, device), x, grad),
+        )
 
 
 @row("Matrix × vector", 1, 1)
@@ -87,7 +94,11 @@ def scatter_product(indices: Tensor, values: Tensor, x: Tensor, rows: int) -> Te
 @row("A new pattern each step: build, forward, backward", 3, 1.5, covers="from_coo")
 def new_pattern(device: str) -> Iterator[Contest]:
     for label, matrix, width in at_widths(device, 1, 2e6):
-        (indices, values), (x, grad), shape = inputs.shuffled(matrix, device), _operands(matrix.shape, width, device), matrix.shape
+        (indices, values), (x, grad), shape = (
+            inputs.shuffled(matrix, device),
+            _operands(matrix.shape, width, device),
+            matrix.shape,
+        )
         values.requires_grad_()
 
         def through_csr(*reduce: str) -> tuple:
@@ -103,7 +114,9 @@ def new_pattern(device: str) -> Iterator[Contest]:
 def ragged(device: str) -> Iterator[Contest]:
     for name, graphs in inputs.graph_sets():
         for count, width in ((32, 64), (128, 37), (512, 128)):
-            items = [sparsa.from_coo(edges, torch.randn(edges.shape[1]), (n, n)).to(device) for edges, n in graphs[:count]]
+            items = [
+                sparsa.from_coo(edges, torch.randn(edges.shape[1]), (n, n)).to(device) for edges, n in graphs[:count]
+            ]
             A = sparsa.block_diag(items).requires_grad_()
             (x, grad), indices = _operands(A.shape, width, device), A.indices
             rivals = _training(peers.torch_layouts(A.to_scipy(), device), x, grad)
@@ -113,4 +126,6 @@ def ragged(device: str) -> Iterator[Contest]:
                 dense = padded.to_dense().requires_grad_()
                 features, weights = (torch.randn(*dense.shape[:2], width, device=device) for _ in range(2))
                 rivals["dense bmm"] = lambda: gradients(dense @ features.requires_grad_(), [dense, features], weights)
-            yield Contest(f"{name}, {len(items)} graphs × {width}", lambda: gradients(A @ x, [A.values, x], grad), rivals)
+            yield Contest(
+                f"{name}, {len(items)} graphs × {width}", lambda: gradients(A @ x, [A.values, x], grad), rivals
+            )

@@ -74,8 +74,14 @@ def masked(device: str) -> Iterator[Contest]:
 @row("bspspmm with 8 channels, against a loop", 8, 4, covers="bspspmm")
 def channels(device: str) -> Iterator[Contest]:
     for name, left, right in _pairs(device, 4e7):
-        A, B = (S.with_values(S.values[:, None].repeat(1, 8)) for S in (inputs.ours(left, device), inputs.ours(right, device)))
-        rivals = {peer: lambda call=call: [call() for _ in range(8)][-1] for peer, call in _products(left, right, device).items()}
+        A, B = (
+            S.with_values(S.values[:, None].repeat(1, 8))
+            for S in (inputs.ours(left, device), inputs.ours(right, device))
+        )
+        rivals = {
+            peer: lambda call=call: [call() for _ in range(8)][-1]
+            for peer, call in _products(left, right, device).items()
+        }
         yield Contest(name, lambda: sparsa.bspspmm(A, B)[..., 7], rivals)
 
 
@@ -85,10 +91,16 @@ def diagonals(device: str) -> Iterator[Contest]:
         A, layouts = inputs.ours(matrix, device), peers.torch_layouts(matrix, device, coo=True)
         (rows, cols), values, (n, m), coo = A.indices, A.values, matrix.shape, layouts["torch coo"]
         B, flipped = A.T.coalesce(), coo.clone()
-        yield Contest(f"{name}, sparse × sparse", lambda: sparsa.matmul_diag(A, B), {"torch": lambda: (coo * flipped).sum(1).to_dense()})
+        yield Contest(
+            f"{name}, sparse × sparse",
+            lambda: sparsa.matmul_diag(A, B),
+            {"torch": lambda: (coo * flipped).sum(1).to_dense()},
+        )
         if max(n, m) <= 5000:
             X, D = torch.randn(m, n, device=device), torch.randn(m, m, device=device)
             gathered = {"torch gather": lambda: values.new_zeros(n).index_add_(0, rows, values * X[cols, rows])}
             yield Contest(f"{name}, sparse × dense", lambda: sparsa.matmul_diag(A, X), gathered)
-            composed = peers.each(layouts, lambda S: values.new_zeros(n).index_add_(0, rows, values * (S @ D)[rows, cols]))
+            composed = peers.each(
+                layouts, lambda S: values.new_zeros(n).index_add_(0, rows, values * (S @ D)[rows, cols])
+            )
             yield Contest(f"{name}, bilinear", lambda: sparsa.bilinear_diag(A, D, B), composed)

@@ -37,18 +37,25 @@ def _dense_cases(device: str) -> Iterator[tuple[str, sparsa.SparseTensor]]:
 def from_dense(device: str) -> Iterator[Contest]:
     for label, A in _dense_cases(device):
         x, dense_dim, block = A.to_dense(), A.dense_dim, A.blocksize
-        rivals = {"torch bsr": lambda: x.to_sparse_bsr(block)} if block else {"torch coo": lambda: x.to_sparse(A.sparse_dim)}
+        rivals = (
+            {"torch bsr": lambda: x.to_sparse_bsr(block)} if block else {"torch coo": lambda: x.to_sparse(A.sparse_dim)}
+        )
         if A.sparse_dim == 2 and not block:
             rivals["torch csr"] = lambda: x.to_sparse_csr(dense_dim)
         if A.ndim == 2 and device == "cpu":
-            rivals["SciPy"] = lambda: scipy.sparse.bsr_array(x.numpy(), blocksize=block) if block else scipy.sparse.coo_array(x.numpy())
+            rivals["SciPy"] = lambda: (
+                scipy.sparse.bsr_array(x.numpy(), blocksize=block) if block else scipy.sparse.coo_array(x.numpy())
+            )
         yield Contest(label, lambda: sparsa.from_dense(x, dense_dim=dense_dim, blocksize=block), rivals)
 
 
 @row("Sparse to dense", 1.3, 3, covers="to_dense")
 def to_dense(device: str) -> Iterator[Contest]:
     for label, A in _dense_cases(device):
-        layouts = {"torch coo": A.to_torch(), "torch compressed": A.to_torch(torch.sparse_bsr if A.blocksize else torch.sparse_csr)}
+        layouts = {
+            "torch coo": A.to_torch(),
+            "torch compressed": A.to_torch(torch.sparse_bsr if A.blocksize else torch.sparse_csr),
+        }
         rivals = each(layouts, torch.Tensor.to_dense)
         if A.ndim == 2 and device == "cpu":
             rivals |= each({"SciPy": A.to_scipy(), "SciPy coo": A.to_scipy().tocoo()}, lambda matrix: matrix.toarray())
@@ -98,9 +105,18 @@ def selection(device: str) -> Iterator[Contest]:
         A, coo = inputs.ours(matrix, device), _layouts(matrix, device)["torch coo"]
         for dim, what in enumerate(("rows", "columns")):
             size = matrix.shape[dim]
-            for label, index in (("a tenth", torch.randperm(size, device=device)[: size // 10]), ("a slice", slice(size // 4, size // 2))):
+            for label, index in (
+                ("a tenth", torch.randperm(size, device=device)[: size // 10]),
+                ("a slice", slice(size // 4, size // 2)),
+            ):
                 where, is_slice = (slice(None),) * dim + (index,), isinstance(index, slice)
-                rivals = {"torch": lambda: coo.narrow_copy(dim, size // 4, size // 2 - size // 4) if is_slice else coo.index_select(dim, index)}
+                rivals = {
+                    "torch": lambda: (
+                        coo.narrow_copy(dim, size // 4, size // 2 - size // 4)
+                        if is_slice
+                        else coo.index_select(dim, index)
+                    )
+                }
                 if device == "cpu":
                     plain = (*where[:-1], index if is_slice else index.numpy())
                     rivals |= each({"SciPy": matrix, "SciPy csc": matrix.tocsc()}, lambda m: m[plain])
@@ -117,7 +133,11 @@ def reductions(device: str) -> Iterator[Contest]:
         rows, values = A.indices[0], A.values
         has_zero = torch.where(torch.bincount(rows, minlength=len(A)) < A.shape[1], 0, -torch.inf)
         rivals = {"torch scatter": lambda: has_zero.scatter_reduce(0, rows, values, "amax")}
-        yield Contest(f"{name}, amax(1)", lambda: A.amax(1), rivals | ({"SciPy": lambda: matrix.max(1)} if device == "cpu" else {}))
+        yield Contest(
+            f"{name}, amax(1)",
+            lambda: A.amax(1),
+            rivals | ({"SciPy": lambda: matrix.max(1)} if device == "cpu" else {}),
+        )
 
 
 @row("Reading Matrix Market", 1 / 8, covers="read")

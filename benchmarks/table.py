@@ -6,5 +6,5 @@ from benchmarks.harness import ROWS
 
 __all__ = ["ROWS"]
 
-for family in ("products", "structure", "sparse_products", "attention", "contractions"):
+for family in ("products", "structure", "sparse_products", "matching", "attention", "contractions", "sweep", "stress"):
     importlib.import_module(f"benchmarks.{family}")

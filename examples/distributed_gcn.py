@@ -8,12 +8,12 @@ import os
 
 import torch
 import torch.distributed as dist
+from example_data import Citations, citations
+from gcn import GCN, normalised
 from torch.distributed.tensor import DTensor, distribute_module
 from torch.nn.functional import cross_entropy, dropout
 from tqdm import trange
 
-from example_data import Citations, citations
-from gcn import GCN, normalised
 from sparsa.distributed import ShardedTensor, from_local, own_rows, shard
 
 
@@ -35,11 +35,15 @@ def run(data: Citations, epochs: int = 200, seed: int = 0) -> float:
     for _ in trange(epochs, leave=False, disable=None if dist.get_rank() == 0 else True):
         optimizer.zero_grad()
         # Each rank differentiates its own part of the loss, and the parts of the gradients add up.
-        (cross_entropy(model.train()(A, x).to_local()[train], labels[train], reduction="sum") / len(data.train)).backward()
+        (
+            cross_entropy(model.train()(A, x).to_local()[train], labels[train], reduction="sum") / len(data.train)
+        ).backward()
         optimizer.step()
         with torch.no_grad():
             scores = model.eval()(A, x).to_local()
-        totals = torch.stack([cross_entropy(scores[val], labels[val], reduction="sum"), (scores[test].argmax(1) == labels[test]).sum()])
+        totals = torch.stack(
+            [cross_entropy(scores[val], labels[val], reduction="sum"), (scores[test].argmax(1) == labels[test]).sum()]
+        )
         dist.all_reduce(totals)
         best = min(best, tuple(totals.tolist()))
     return best[1] / len(data.test)

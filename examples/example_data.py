@@ -27,10 +27,17 @@ def _communities(nodes: int = 2000, classes: int = 5, words: int = 500) -> Citat
     def draw(count: int, size: int, loyalty: float) -> SparseTensor:
         rows, cols = torch.arange(nodes).repeat(count), torch.randint(size, (nodes * count,), generator=random)
         is_loyal = torch.rand(len(rows), generator=random) < loyalty
-        return sparsa.from_coo([rows, torch.where(is_loyal, cols - cols % classes + labels[rows], cols)], shape=(nodes, size))
+        return sparsa.from_coo(
+            [rows, torch.where(is_loyal, cols - cols % classes + labels[rows], cols)], shape=(nodes, size)
+        )
 
     links = draw(3, nodes, 0.7)
-    return Citations((links + links.T).sign(), draw(15, words, 0.25).coalesce(), labels, *torch.arange(nodes).split([100, 500, nodes - 600]))
+    return Citations(
+        (links + links.T).sign(),
+        draw(15, words, 0.25).coalesce(),
+        labels,
+        *torch.arange(nodes).split([100, 500, nodes - 600]),
+    )
 
 
 def citations(path: str | None, device: str = "cpu") -> Citations:
@@ -58,11 +65,15 @@ def molecules(path: str | None) -> list[tuple[SparseTensor, Tensor, int]]:
         for number in range(600):  # chains, and chains with shortcuts
             size, label = int(torch.randint(8, 40, (), generator=random)), number % 2
             shortcuts = torch.randint(size, (2, label * size // 4), generator=random)
-            edges = sparsa.from_coo(torch.cat([torch.arange(size).unfold(0, size - 1, 1), shortcuts], 1), shape=(size, size))
+            edges = sparsa.from_coo(
+                torch.cat([torch.arange(size).unfold(0, size - 1, 1), shortcuts], 1), shape=(size, size)
+            )
             graphs.append((edges + edges.T, torch.randint(3, (size,), generator=random), label))
         return graphs
     file = np.load(path)
     sizes = file["num_nodes"].tolist()
     edges = np.split(np.stack([file["row"], file["col"]]), file["edge_offsets"][1:-1], 1)
     kinds = torch.from_numpy(np.unique(file["node_labels"], return_inverse=True)[1]).split(sizes)
-    return [(sparsa.from_coo(e, shape=(n, n)), k, int(y)) for e, n, k, y in zip(edges, sizes, kinds, file["graph_labels"])]
+    return [
+        (sparsa.from_coo(e, shape=(n, n)), k, int(y)) for e, n, k, y in zip(edges, sizes, kinds, file["graph_labels"])
+    ]

@@ -1,12 +1,12 @@
 """A graph attention network (Veličković et al., 2018) that classifies nodes."""
 
 import torch
+from example_data import Citations
+from node_training import main, train
 from torch import Tensor
 from torch.nn.functional import dropout, elu, leaky_relu
 
 import sparsa
-from example_data import Citations
-from node_training import main, train
 from sparsa import SparseTensor
 
 

@@ -1,12 +1,12 @@
 """A two-layer graph convolutional network (Kipf and Welling, 2017) that classifies nodes."""
 
 import torch
+from example_data import Citations
+from node_training import main, train
 from torch import Tensor
 from torch.nn.functional import dropout
 
 import sparsa
-from example_data import Citations
-from node_training import main, train
 from sparsa import SparseTensor
 
 

@@ -3,11 +3,11 @@
 import argparse
 
 import torch
+from example_data import molecules
 from torch import Tensor, nn
 from tqdm import trange
 
 import sparsa
-from example_data import molecules
 from sparsa import SparseTensor
 
 Graphs = list[tuple[SparseTensor, Tensor, int]]

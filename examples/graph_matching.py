@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from matching_solvers import affinity, assignments, delaunay_edges, rrwm, spectral, triangulate
 from torch import Tensor, nn
 from tqdm import trange
-
-from matching_solvers import affinity, assignments, delaunay_edges, rrwm, spectral, triangulate
 
 
 class Pair(NamedTuple):
@@ -53,7 +52,9 @@ def solve(pairs: list[Pair], solver: Callable, edge_affinity: Callable = similar
     """The scores `(batch, n1, n2)`, and which of them are not padding."""
     first, second = triangulate([pair.first for pair in pairs]), triangulate([pair.second for pair in pairs])
     is_pair = first.is_node[:, :, None] & second.is_node[:, None]
-    K = affinity(first, second, torch.zeros(is_pair.shape), edge_affinity(first.lengths[:, :, None], second.lengths[:, None]))
+    K = affinity(
+        first, second, torch.zeros(is_pair.shape), edge_affinity(first.lengths[:, :, None], second.lengths[:, None])
+    )
     return solver(K, is_pair), is_pair
 
 
@@ -83,9 +84,15 @@ def draw(pair: Pair, matches: Tensor, path: str) -> None:
     axes = figure.subplots()
     second = pair.second - pair.second.amin(0) + torch.stack([1.1 * pair.first[:, 0].max(), pair.first[:, 1].min()])
     for points in (pair.first, second):
-        axes.plot(*points[delaunay_edges(points)].permute(2, 0, 1).numpy(), "o-", color="0.6", markersize=3, linewidth=0.7)
+        axes.plot(
+            *points[delaunay_edges(points)].permute(2, 0, 1).numpy(), "o-", color="0.6", markersize=3, linewidth=0.7
+        )
     for i, j in matches.T:
-        axes.plot(*torch.stack([pair.first[i], second[j]]).T, color="tab:blue" if pair.partners[i] == j else "tab:red", linewidth=0.7)
+        axes.plot(
+            *torch.stack([pair.first[i], second[j]]).T,
+            color="tab:blue" if pair.partners[i] == j else "tab:red",
+            linewidth=0.7,
+        )
     axes.set(aspect="equal", title="Right matches in blue, wrong ones in red")
     axes.set_axis_off()
     figure.savefig(path, dpi=120)
@@ -93,10 +100,14 @@ def draw(pair: Pair, matches: Tensor, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", metavar="FILE", help="frames of points such as cmu_house.npz; by default generated pairs")
+    parser.add_argument(
+        "--data", metavar="FILE", help="frames of points such as cmu_house.npz; by default generated pairs"
+    )
     parser.add_argument("--gap", type=int, default=50, help="between the frames of a pair")
     parser.add_argument("--nodes", type=int, help="match one generated pair of this size")
-    parser.add_argument("--train", type=int, nargs="?", const=30, default=0, metavar="STEPS", help="learn the edge affinity")
+    parser.add_argument(
+        "--train", type=int, nargs="?", const=30, default=0, metavar="STEPS", help="learn the edge affinity"
+    )
     parser.add_argument("--picture", default="match.png", metavar="FILE")
     options = parser.parse_args()
     torch.manual_seed(0)

@@ -5,18 +5,22 @@ import statistics
 from collections.abc import Callable
 
 import torch
+from example_data import Citations, citations
 from tqdm import trange
 
-from example_data import Citations, citations
 from sparsa import SparseTensor
 
 
-def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, graph: SparseTensor, data: Citations, epochs: int) -> float:
+def train(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, graph: SparseTensor, data: Citations, epochs: int
+) -> float:
     """The test accuracy at the epoch with the least validation loss."""
     best = float("inf"), 0.0
     for _ in (progress := trange(epochs, leave=False, disable=None)):
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model.train()(graph, data.features)[data.train], data.labels[data.train])
+        loss = torch.nn.functional.cross_entropy(
+            model.train()(graph, data.features)[data.train], data.labels[data.train]
+        )
         loss.backward()
         optimizer.step()
         with torch.no_grad():

@@ -39,7 +39,9 @@ def report(name: str, model: nn.Module, x: Tensor, labels: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--density", type=float, default=0.1)
-    parser.add_argument("--block", type=int, default=1, choices=[1, 2, 4, 8, 16, 32, 64], help="prune squares of this size")
+    parser.add_argument(
+        "--block", type=int, default=1, choices=[1, 2, 4, 8, 16, 32, 64], help="prune squares of this size"
+    )
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     torch.manual_seed(0)

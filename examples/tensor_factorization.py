@@ -36,7 +36,9 @@ def factorize(T: SparseTensor, rank: int, sweeps: int) -> tuple[list[Tensor], fl
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", metavar="FILE", help="a FROSTT tensor such as fb15k237.tns.gz; by default a generated one")
+    parser.add_argument(
+        "--data", metavar="FILE", help="a FROSTT tensor such as fb15k237.tns.gz; by default a generated one"
+    )
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--sweeps", type=int, default=30)
     options = parser.parse_args()

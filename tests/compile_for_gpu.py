@@ -4,6 +4,7 @@ import sys
 
 import torch
 import triton
+from support import skewed
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
@@ -11,7 +12,6 @@ from triton.runtime.jit import mangle_type
 import sparsa
 from sparsa.kernels import gpu
 from sparsa.kernels.backends import forced
-from support import skewed
 
 SHARED_MEMORY = 227 * 1024
 compiled = {}
@@ -24,7 +24,9 @@ def compile_only(kernel, programs, device, *arguments, num_warps=4, num_stages=3
     key = kernel.fn.__module__.rpartition(".")[2] + kernel.fn.__name__, str(signature), str(constants)
     if key not in compiled:
         options = {"num_warps": num_warps, "num_stages": num_stages}
-        compiled[key] = code = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32), options)
+        compiled[key] = code = triton.compile(
+            ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32), options
+        )
         assert code.metadata.shared <= SHARED_MEMORY, key
         assert "atom." not in code.asm["ptx"], key
         if "block" in key[0] and "bf16" in key[1]:

@@ -12,13 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from support import dense, skewed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import sparsa
 from sparsa import distributed
 from sparsa.distributed import from_local, own_rows, shard
-from support import dense, skewed
 
 
 def graphs():
@@ -58,7 +58,13 @@ def products(folder):
         compare(lambda A, x: A.T @ x, A, (n, 3))
         compare(lambda A, x, y: sparsa.sddmm(A, x, y.T), A, (n, 3), (m, 3))
         compare(sparsa.attention, A, (n, 2, 4), (m, 2, 4), (m, 2, 3))
-        compare(lambda A, *qkv: sparsa.attention(A.pattern, *qkv, bias=A.values, scale=2), A, (n, 1, 4), (m, 1, 4), (m, 1, 3))
+        compare(
+            lambda A, *qkv: sparsa.attention(A.pattern, *qkv, bias=A.values, scale=2),
+            A,
+            (n, 1, 4),
+            (m, 1, 4),
+            (m, 1, 3),
+        )
 
 
 def operands(folder):

@@ -1,5 +1,6 @@
 """Tensors of every kind, and oracles that use dense torch alone."""
 
+import itertools
 import math
 import os
 import subprocess
@@ -39,13 +40,21 @@ DTYPES = [
 def numbers(shape, dtype=torch.float64):
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, dtype=dtype)
-    return torch.randint(0 if dtype in (torch.uint8, torch.bool) else -3, 2 if dtype == torch.bool else 4, shape).to(dtype)
+    return torch.randint(0 if dtype in (torch.uint8, torch.bool) else -3, 2 if dtype == torch.bool else 4, shape).to(
+        dtype
+    )
 
 
 def make(kind, dtype=torch.float64):
-    grid = kind.sparse if kind.block is None else (*kind.sparse[:-2], *(s // b for s, b in zip(kind.sparse[-2:], kind.block)))
+    grid = (
+        kind.sparse
+        if kind.block is None
+        else (*kind.sparse[:-2], *(s // b for s, b in zip(kind.sparse[-2:], kind.block)))
+    )
     count = kind.nnz if math.prod(grid) else 0
-    indices = torch.stack([torch.randint(max(size, 1), (count,)) for size in grid]) if grid else torch.empty(0, count).long()
+    indices = (
+        torch.stack([torch.randint(max(size, 1), (count,)) for size in grid]) if grid else torch.empty(0, count).long()
+    )
     if kind.order != "messy" and indices.numel():
         indices = indices.unique(dim=1)
     values = numbers((indices.shape[1], *(kind.block or ()), *kind.dense), dtype)
@@ -92,8 +101,10 @@ def dense(x):
 def check(actual, expected, **tolerances):
     if isinstance(actual, sparsa.SparseTensor) and actual.is_coalesced:
         columns = actual.indices.T.tolist()
-        assert all(a < b for a, b in zip(columns, columns[1:])), "wrongly claims to be coalesced"
-    torch.testing.assert_close(dense(actual), torch.as_tensor(expected, dtype=getattr(expected, "dtype", actual.dtype)), **tolerances)
+        assert all(a < b for a, b in itertools.pairwise(columns)), "wrongly claims to be coalesced"
+    torch.testing.assert_close(
+        dense(actual), torch.as_tensor(expected, dtype=getattr(expected, "dtype", actual.dtype)), **tolerances
+    )
 
 
 def matrix(rows, **options):
@@ -102,7 +113,9 @@ def matrix(rows, **options):
 
 def skewed(rows=300, cols=200, nnz=3000, longest=4500, dtype=torch.float64, dense_shape=()):
     """Unsorted, with repeats, empty rows, one long row and one long column."""
-    indices = torch.stack([torch.randint(rows // 2, (nnz + 2 * longest,)) * 2, torch.randint(cols, (nnz + 2 * longest,))])
+    indices = torch.stack(
+        [torch.randint(rows // 2, (nnz + 2 * longest,)) * 2, torch.randint(cols, (nnz + 2 * longest,))]
+    )
     indices[0, :longest], indices[1, longest : 2 * longest] = 4, 3
     indices = indices[:, torch.randperm(indices.shape[1])]
     return sparsa.from_coo(indices, numbers((indices.shape[1], *dense_shape), dtype), (rows, cols))

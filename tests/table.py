@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from support import KINDS, Kind, Layers, make, numbers
 from torch.nn import functional
 
 import sparsa
-from support import KINDS, Kind, Layers, make, numbers
 
 
 class Row(NamedTuple):
@@ -49,7 +49,9 @@ def _over_stored(name, terms, stored, dims):
         result = terms.masked_fill(~stored, 1).prod(dims[1]).prod(dims[0])
     else:
         loser = terms.detach().min() if name == "amax" else terms.detach().max()
-        result = getattr(torch.where(stored, terms, loser - (name == "amax") * 2 + 1 if terms.is_floating_point() else loser), name)(dims)
+        result = getattr(
+            torch.where(stored, terms, loser - (name == "amax") * 2 + 1 if terms.is_floating_point() else loser), name
+        )(dims)
     return result.masked_fill(~stored.any(dims), 0)
 
 
@@ -63,13 +65,19 @@ def _aggregate(name):
     return Row(
         lambda A, X: sparsa.spmm(A, X, name),
         lambda t, X: _over_stored(name, t.layers[..., None] * X[..., None, :, :], t.stored[..., None], (0, -2)),
-        lambda t: [(t.m, 3)], "plain", "inexact" if name == "mean" else "real",
-    )  # fmt: skip
+        lambda t: [(t.m, 3)],
+        "plain",
+        "inexact" if name == "mean" else "real",
+    )
 
 
 def _reduce(name):
     dtypes = {"mean": "inexact", "prod": "all"}.get(name, "ordered")
-    return Row(lambda A: A.reduce(name, A.sparse_dim - 1), lambda t: _over_stored(name, t.layers, t.stored, (0, t.col + 1)), dtypes=dtypes)
+    return Row(
+        lambda A: A.reduce(name, A.sparse_dim - 1),
+        lambda t: _over_stored(name, t.layers, t.stored, (0, t.col + 1)),
+        dtypes=dtypes,
+    )
 
 
 def _same(run):
@@ -100,7 +108,9 @@ TABLE = {
     "block": _same(lambda A: A.with_blocksize((4, 2))),
     "sparser": _same(lambda A: A.with_dense_dim(0)),
     "denser": _same(lambda A: A.with_dense_dim(A.dense_dim + 1)),
-    "resize": Row(lambda A: A.resize([size + 1 for size in A.shape]), lambda t: functional.pad(t.dense, (0, 1) * len(t.shape))),
+    "resize": Row(
+        lambda A: A.resize([size + 1 for size in A.shape]), lambda t: functional.pad(t.dense, (0, 1) * len(t.shape))
+    ),
     "mT": Row(lambda A: A.mT, lambda t: t.dense.transpose(t.row, t.col)),
     "transpose": Row(lambda A: A.transpose(0, -1)),
     "permute": Row(lambda A: A.permute(*range(1, A.ndim), 0)),
@@ -152,50 +162,99 @@ TABLE = {
     "amin": Row(lambda A: A.amin((0, -1)), dtypes="ordered"),
     "prod": Row(lambda A: A.prod(-1)),
     **{f"reduce_{name}": _reduce(name) for name in ("mean", "amax", "amin", "prod")},
-    "softmax": Row(lambda A: A.softmax(A.sparse_dim - 1), lambda t: _softmax(t.layers, t.stored, (0, t.col + 1)).sum(0), dtypes="real"),
+    "softmax": Row(
+        lambda A: A.softmax(A.sparse_dim - 1),
+        lambda t: _softmax(t.layers, t.stored, (0, t.col + 1)).sum(0),
+        dtypes="real",
+    ),
     "softmax_first": Row(lambda A: A.softmax(0), lambda t: _softmax(t.layers, t.stored, (0, 1)).sum(0), dtypes="real"),
     "matmul": Row(lambda A, X: A @ X, extras=lambda t: [(*t.batch, t.m, 3)], only="plain"),
     "matmul_broadcast": Row(lambda A, X: A @ X, extras=lambda t: [(2, *[1] * len(t.batch), t.m, 3)], only="plain"),
     "matvec": Row(lambda A, x: A @ x, extras=lambda t: [(t.m,)], only="plain"),
     "rmatmul": Row(lambda A, X: X @ A, extras=lambda t: [(3, t.n)], only="plain"),
     "vecmat": Row(lambda A, x: x @ A, extras=lambda t: [(t.n,)], only="plain"),
-    "matmul_sparse": Row(lambda A, X: sparsa.matmul(A, X, sparse=True), lambda t, X: t.dense @ X, lambda t: [(t.m, 3)], "plain"),
-    "rmatmul_sparse": Row(lambda A, X: sparsa.matmul(X, A, sparse=True), lambda t, X: X @ t.dense, lambda t: [(3, t.n)], "plain"),
+    "matmul_sparse": Row(
+        lambda A, X: sparsa.matmul(A, X, sparse=True), lambda t, X: t.dense @ X, lambda t: [(t.m, 3)], "plain"
+    ),
+    "rmatmul_sparse": Row(
+        lambda A, X: sparsa.matmul(X, A, sparse=True), lambda t, X: X @ t.dense, lambda t: [(3, t.n)], "plain"
+    ),
     **{f"spmm_{name}": _aggregate(name) for name in ("mean", "amax", "amin")},
     "spspmm": Row(lambda A, B: A @ B, extras=lambda t: [t.like(*t.batch, t.m, 3)], only="plain"),
     "spspmm_broadcast": Row(lambda A, B: B @ A, extras=lambda t: [t.like(3, t.n)], only="plain"),
     "spspmm_masked": Row(
-        lambda A, B: sparsa.spspmm(A, B, A), lambda t, B: t.dense @ B * t.stored[0], lambda t: [t.like(t.m, t.m)], "plain"
+        lambda A, B: sparsa.spspmm(A, B, A),
+        lambda t, B: t.dense @ B * t.stored[0],
+        lambda t: [t.like(t.m, t.m)],
+        "plain",
     ),
-    "diagonal_left": Row(lambda A, d: sparsa.diag(d, (5, 4)) @ A, lambda t, d: functional.pad(d[:, None] * t.dense, (0, 0, 0, 1)), lambda t: [(4,)], "plain"),
-    "diagonal_right": Row(lambda A, d: A @ sparsa.diag(d, (6, 3)), lambda t, d: t.dense[..., :3] * d, lambda t: [(3,)], "plain"),
+    "diagonal_left": Row(
+        lambda A, d: sparsa.diag(d, (5, 4)) @ A,
+        lambda t, d: functional.pad(d[:, None] * t.dense, (0, 0, 0, 1)),
+        lambda t: [(4,)],
+        "plain",
+    ),
+    "diagonal_right": Row(
+        lambda A, d: A @ sparsa.diag(d, (6, 3)), lambda t, d: t.dense[..., :3] * d, lambda t: [(3,)], "plain"
+    ),
     "sddmm": Row(sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(*t.batch, t.n, 3), (3, t.m)], "plain"),
-    "sddmm_broadcast": Row(sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(t.n, 3), (2, 1, 3, t.m)], "plain"),
-    "bspmm": Row(sparsa.bspmm, lambda t, X: torch.einsum("...ijh,jfh->...ifh", t.dense, X), lambda t: [(t.m, 3, 2)], "hybrid"),
+    "sddmm_broadcast": Row(
+        sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(t.n, 3), (2, 1, 3, t.m)], "plain"
+    ),
+    "bspmm": Row(
+        sparsa.bspmm, lambda t, X: torch.einsum("...ijh,jfh->...ifh", t.dense, X), lambda t: [(t.m, 3, 2)], "hybrid"
+    ),
     "bspmv": Row(sparsa.bspmm, lambda t, X: (t.dense * X).sum(-2, dtype=X.dtype), lambda t: [(t.m, 2)], "hybrid"),
-    "bsddmm": Row(sparsa.bsddmm, lambda t, X, Y: t.dense * torch.einsum("ikh,kjh->ijh", X, Y), lambda t: [(t.n, 3, 2), (3, t.m, 2)], "hybrid"),
-    "bspspmm": Row(sparsa.bspspmm, lambda t, B: torch.einsum("...ikh,kjh->...ijh", t.dense, B), lambda t: [t.like(t.m, 3)], "hybrid"),
+    "bsddmm": Row(
+        sparsa.bsddmm,
+        lambda t, X, Y: t.dense * torch.einsum("ikh,kjh->ijh", X, Y),
+        lambda t: [(t.n, 3, 2), (3, t.m, 2)],
+        "hybrid",
+    ),
+    "bspspmm": Row(
+        sparsa.bspspmm,
+        lambda t, B: torch.einsum("...ikh,kjh->...ijh", t.dense, B),
+        lambda t: [t.like(t.m, 3)],
+        "hybrid",
+    ),
     "matmul_diag": Row(sparsa.matmul_diag, lambda t, X: _diagonal_of(t.dense @ X), lambda t: [(t.m, 3)], "plain"),
-    "matmul_diag_sparse": Row(sparsa.matmul_diag, lambda t, B: _diagonal_of(t.dense @ B), lambda t: [t.like(t.m, 5)], "plain"),
-    "bilinear_diag": Row(sparsa.bilinear_diag, lambda t, D, B: _diagonal_of(t.dense @ D @ B), lambda t: [(t.m, 3), t.like(3, 4)], "plain"),
-    "attention": Row(sparsa.attention, _attention, lambda t: [(*t.batch, t.n, 2, 4), (t.m, 2, 4), (t.m, 2, 3)], dtypes="real"),
+    "matmul_diag_sparse": Row(
+        sparsa.matmul_diag, lambda t, B: _diagonal_of(t.dense @ B), lambda t: [t.like(t.m, 5)], "plain"
+    ),
+    "bilinear_diag": Row(
+        sparsa.bilinear_diag, lambda t, D, B: _diagonal_of(t.dense @ D @ B), lambda t: [(t.m, 3), t.like(3, 4)], "plain"
+    ),
+    "attention": Row(
+        sparsa.attention, _attention, lambda t: [(*t.batch, t.n, 2, 4), (t.m, 2, 4), (t.m, 2, 3)], dtypes="real"
+    ),
     "outer_sum": Row(
         lambda A, u, v: sparsa.outer_sum(A, u, v).sum(-1),
-        lambda t, u, v: ((u[..., None, :] + v[..., None, :, :]) * t.stored.sum(0).reshape(*t.kind.sparse, -1)[..., :1]).sum(-1),
-        lambda t: [(*t.batch, t.n, 3), (*t.batch, t.m, 3)], dtypes="inexact",
+        lambda t, u, v: (
+            (u[..., None, :] + v[..., None, :, :]) * t.stored.sum(0).reshape(*t.kind.sparse, -1)[..., :1]
+        ).sum(-1),
+        lambda t: [(*t.batch, t.n, 3), (*t.batch, t.m, 3)],
+        dtypes="inexact",
     ),
     "extract": Row(sparsa.extract, lambda t, D: D * t.stored[0], lambda t: [t.shape]),
     "dot_general": Row(
         lambda A, X: sparsa.dot_general(A, X, (((-1,), (0,)), ((0,), (2,)))),
-        lambda t, X: torch.einsum("b...k,kfb->b...f", t.dense, X), lambda t: [(t.shape[-1], 3, t.shape[0])],
+        lambda t, X: torch.einsum("b...k,kfb->b...f", t.dense, X),
+        lambda t: [(t.shape[-1], 3, t.shape[0])],
     ),
     "dot_general_sparse": Row(
         lambda A, B: sparsa.dot_general(A, B, (((0, 1), (1, 0)), ((), ()))),
-        lambda t, B: torch.einsum("ij...,jik->...k", t.dense, B), lambda t: [t.like(t.shape[1], t.shape[0], 3, dense=())],
+        lambda t, B: torch.einsum("ij...,jik->...k", t.dense, B),
+        lambda t: [t.like(t.shape[1], t.shape[0], 3, dense=())],
     ),
-    "einsum": Row(lambda A, X, Y: torch.einsum("ij...,ik,jk->ij...", A, X, Y), extras=lambda t: [(t.shape[0], 3), (t.shape[1], 3)]),
-    "linear": Row(lambda A, x, b: functional.linear(x, A[0] if A.ndim > 2 else A, b), extras=lambda t: [(2, 3, t.m), (t.n,)], only="plain"),
-}  # fmt: skip
+    "einsum": Row(
+        lambda A, X, Y: torch.einsum("ij...,ik,jk->ij...", A, X, Y), extras=lambda t: [(t.shape[0], 3), (t.shape[1], 3)]
+    ),
+    "linear": Row(
+        lambda A, x, b: functional.linear(x, A[0] if A.ndim > 2 else A, b),
+        extras=lambda t: [(2, 3, t.m), (t.n,)],
+        only="plain",
+    ),
+}
 
 
 class Case:
@@ -209,7 +268,9 @@ class Case:
         self.inputs = tuple(x.values if layers else x for x, layers in zip(self.operands, self.layers))
 
     def result(self, *inputs):
-        return self.row.run(*(x.with_values(v) if layers else v for x, layers, v in zip(self.operands, self.layers, inputs)))
+        return self.row.run(
+            *(x.with_values(v) if layers else v for x, layers, v in zip(self.operands, self.layers, inputs))
+        )
 
     def run(self, *inputs):
         return self.result(*inputs).to_dense()

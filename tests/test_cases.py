@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from support import check, matrix, run_python
 
 import sparsa
 from sparsa import SparseEfficiencyError, from_coo
-from support import check, matrix, run_python
 
 A, B, I = matrix([[1, 0], [2, 3]]), matrix([[0, 4], [5, 0]]), sparsa.eye(2)  # noqa: E741
 HUGE = 10**12
@@ -17,7 +17,11 @@ HUGE = 10**12
 def test_gradient_of_a_large_matrix(layout):
     n, values = 100_000, torch.tensor([2.0, 3.0], requires_grad=True)
     indptr = torch.arange(n + 1).clamp(max=2)
-    S = {"csr": sparsa.from_csr, "csc": sparsa.from_csc}[layout](indptr, [1, 0], values, (n, n)) if layout.startswith("cs") else from_coo([[0, 1], [1, 0]], values, (n, n))
+    S = (
+        {"csr": sparsa.from_csr, "csc": sparsa.from_csc}[layout](indptr, [1, 0], values, (n, n))
+        if layout.startswith("cs")
+        else from_coo([[0, 1], [1, 0]], values, (n, n))
+    )
     S = sparsa.sddmm(S, torch.ones(n, 1), torch.ones(1, n)) if layout == "sddmm" else S
     (S @ torch.ones(n, 2)).sum().backward()
     assert values.grad.tolist() == [2, 2]
@@ -53,7 +57,9 @@ def test_sparse_products():
     assert values.grad.tolist() == [4, 4, 5]
     assert (matrix([[1, 0]]) @ matrix([[0], [1]])).nnz == 0
     assert (sparsa.eye(10_000) @ sparsa.eye(10_000)).nnz == 10_000
-    channels = sparsa.bspspmm(sparsa.stack([A, 2 * A], -1).with_dense_dim(1), B.with_values(B.values[:, None].expand(-1, 2)))
+    channels = sparsa.bspspmm(
+        sparsa.stack([A, 2 * A], -1).with_dense_dim(1), B.with_values(B.values[:, None].expand(-1, 2))
+    )
     check(channels, [[[0, 0], [4, 8]], [[15, 30], [8, 16]]])
 
 
@@ -63,7 +69,10 @@ def test_masked_product_keeps_structural_zeros():
 
 
 def test_diagonals_scale():
-    D, S = sparsa.diag(torch.tensor([2.0, 3.0], dtype=torch.float64), (2, 3)), sparsa.random((3, 4), 0.7, dtype=torch.float64)
+    D, S = (
+        sparsa.diag(torch.tensor([2.0, 3.0], dtype=torch.float64), (2, 3)),
+        sparsa.random((3, 4), 0.7, dtype=torch.float64),
+    )
     check(D @ S, D.to_dense() @ S.to_dense())
     square = D.half() @ D.half().T
     assert (square.dtype, square.indices.tolist(), square.values.tolist()) == (torch.float16, [[0, 1], [0, 1]], [4, 9])
@@ -158,7 +167,13 @@ def test_memory_follows_nnz():
     assert (S + S.T).nnz == 6
     assert ((S @ S).indices.tolist(), (S @ S).values.tolist()) == ([[0, 5, last], [5, last, 0]], [2, 6, 3])
     assert torch.autograd.grad((S @ S * S.T).sum(), S.values)[0].tolist() == [18, 9, 6]
-    assert (S[5:].nnz, S[:, ::5].nnz, S[[last, 7]].nnz, S[last, 5].item(), S[[0], [last]].values.item()) == (2, 2, 1, 1, 2)
+    assert (S[5:].nnz, S[:, ::5].nnz, S[[last, 7]].nnz, S[last, 5].item(), S[[0], [last]].values.item()) == (
+        2,
+        2,
+        1,
+        1,
+        2,
+    )
     assert S.softmax(1).values.tolist() == [1, 1, 1]
     assert (S.tril().nnz, S.flip(0).nnz, S.amax().item(), S.sum(1, sparse=True).nnz) == (2, 3, 3, 3)
     assert sparsa.stack([S, S]).reshape(2, 10**6, 10**6, HUGE).coalesce().nnz == 6

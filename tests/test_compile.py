@@ -1,11 +1,11 @@
 import pytest
 import torch
+from support import KINDS, Kind, make
+from table import HARD_CASES, Case
 from torch import func
 
 import sparsa
 from sparsa.kernels import plans
-from support import KINDS, Kind, make
-from table import HARD_CASES, Case
 
 
 @pytest.fixture(autouse=True)

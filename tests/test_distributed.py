@@ -8,13 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import skewed
 
 import sparsa
-from support import skewed
 
 
 def launch(checks, ranks, folder):
-    command, environment = [sys.executable, Path(__file__).with_name("ranks.py"), checks], os.environ | {"OMP_NUM_THREADS": "1"}
+    command, environment = (
+        [sys.executable, Path(__file__).with_name("ranks.py"), checks],
+        os.environ | {"OMP_NUM_THREADS": "1"},
+    )
     processes = [
         subprocess.Popen([*command, str(rank), str(ranks), folder], env=environment, stderr=subprocess.PIPE, text=True)
         for rank in range(ranks)

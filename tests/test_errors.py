@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from support import check, matrix
 
 import sparsa
 from sparsa import from_coo, from_csc, from_csr
-from support import check, matrix
 
 A, ones = matrix([[1, 0, 0], [2, 3, 0]]), torch.ones
 HYBRID = A.with_values(ones(3, 2))
@@ -31,7 +31,11 @@ BAD = [
     (lambda: from_csr([1, 2], [0, 1]), ValueError, "from 1 to 2"),
     (lambda: from_csr([0, 1], [0], shape=(2, 2)), ValueError, "does not fit shape"),
     (lambda: from_csc([0, 1], [5], shape=(2, 1)), IndexError, r"\(5, 0\)"),
-    (lambda: sparsa.from_torch(torch.sparse_coo_tensor([[9], [0]], [1.0], (2, 2), check_invariants=False)), IndexError, "outside"),
+    (
+        lambda: sparsa.from_torch(torch.sparse_coo_tensor([[9], [0]], [1.0], (2, 2), check_invariants=False)),
+        IndexError,
+        "outside",
+    ),
     (lambda: sparsa.from_dense(ones(3, 3), blocksize=2), ValueError, "must divide"),
     (lambda: sparsa.diag(ones(3), (2, 2)), ValueError, "not the diagonal"),
     (lambda: A.with_values(ones(4)), ValueError, r"start with \(3,\)"),
@@ -102,6 +106,12 @@ def test_nothing_is_stale_after_an_update():
 def test_resized_values_are_refused():
     S = from_coo([[1, 0, 1], [0, 1, 0]], ones(3))
     S.values.resize_(1)
-    for use in (lambda: S @ ones(2), S.to_dense, S.coalesce, lambda: S.softmax(1), lambda: sparsa.attention(S, *[ones(2, 1, 4)] * 3)):
+    for use in (
+        lambda: S @ ones(2),
+        S.to_dense,
+        S.coalesce,
+        lambda: S.softmax(1),
+        lambda: sparsa.attention(S, *[ones(2, 1, 4)] * 3),
+    ):
         with pytest.raises(ValueError, match="resized"):
             use()

@@ -5,16 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-import torch
-
 import gat
 import gcn
 import graph_classification
 import graph_matching
-import sparsa
+import pytest
+import torch
 from example_data import citations, molecules
 from matching_solvers import rrwm, spectral
+
+import sparsa
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -41,11 +41,22 @@ def test_runs_on_generated_data(command, least, monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize(("name", "published"), [("cora", 0.815), ("citeseer", 0.703)])
 def test_gcn_reaches_the_published_accuracy(data, name, published):
     graph = citations(data / "graphs" / f"{name}.npz")
-    assert statistics.mean(torch.manual_seed(seed) and gcn.run(graph) for seed in range(10)) == pytest.approx(published, abs=0.01)
+    assert statistics.mean(torch.manual_seed(seed) and gcn.run(graph) for seed in range(10)) == pytest.approx(
+        published, abs=0.01
+    )
 
 
 def test_distributed_gcn_on_cora(data):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
     command = [*launcher, EXAMPLES / "distributed_gcn.py", "--data", data / "graphs/cora.npz"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=400, check=True).stdout
     assert float(re.findall(r"([\d.]+)%", output)[0]) == pytest.approx(81.5, abs=1.5)
@@ -75,5 +86,7 @@ def test_models_compile_whole_and_once_for_all_patterns(model):
     for nnz in (50, 50, 70, 90, 33):
         A, x = sparsa.random((20, 20), nnz=nnz), sparsa.random((20, 12), nnz=nnz + 3)
         outs = compiled(A, x), model(A, x)
-        torch.testing.assert_close(*((out, torch.autograd.grad(out.square().sum(), list(model.parameters()))) for out in outs))
+        torch.testing.assert_close(
+            *((out, torch.autograd.grad(out.square().sum(), list(model.parameters()))) for out in outs)
+        )
     assert len(graphs) == 2  # one for the first sizes, and one for any others

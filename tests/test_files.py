@@ -8,9 +8,9 @@ import pytest
 import scipy.io
 import scipy.sparse
 import torch
+from support import DTYPES, KINDS, Kind, dense, make
 
 import sparsa
-from support import DTYPES, KINDS, Kind, dense, make
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 
@@ -18,7 +18,11 @@ BANNER = "%%MatrixMarket matrix coordinate real general\n"
 @pytest.mark.parametrize("suffix", [".mtx", ".mtx.gz", ".tns", ".tns.gz", ".npz"])
 def test_round_trips_are_exact(tmp_path, suffix):
     tensors = [*map(make, KINDS.values()), *(make(KINDS["repeats"], dtype) for dtype in DTYPES), make(Kind((0, 3)))]
-    tensors.append(sparsa.from_coo([[10**12 - 1, 0, 1, 2], [0, 0, 0, 0]], torch.tensor([np.inf, np.nan, -0.0, 1e-320], dtype=torch.float64)))
+    tensors.append(
+        sparsa.from_coo(
+            [[10**12 - 1, 0, 1, 2], [0, 0, 0, 0]], torch.tensor([np.inf, np.nan, -0.0, 1e-320], dtype=torch.float64)
+        )
+    )
     for A in (A for A in tensors if A.ndim == 2 or ".mtx" not in suffix):
         sparsa.write(tmp_path / f"a{suffix}", A)
         B = sparsa.read(tmp_path / f"a{suffix}")
@@ -31,7 +35,11 @@ def test_round_trips_are_exact(tmp_path, suffix):
 @pytest.mark.parametrize("name", ["version1.mtx", "version1.tns", "version1.npz"])
 def test_files_of_version_1_keep_opening(name):
     A = sparsa.read(Path(__file__).parent / "saved" / name)
-    assert (A.dtype, A.blocksize, A.to_dense().tolist()) == (torch.float32, (1, 2), [[1, 0, 0, 0], [0, 0, 2, 3], [0, 0, 0, 0]])
+    assert (A.dtype, A.blocksize, A.to_dense().tolist()) == (
+        torch.float32,
+        (1, 2),
+        [[1, 0, 0, 0], [0, 0, 2, 3], [0, 0, 0, 0]],
+    )
 
 
 def test_scipy_reads_our_files_and_we_read_its(tmp_path):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import run_python, skewed
 
 import sparsa
-from support import run_python, skewed
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

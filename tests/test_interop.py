@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from support import KINDS, check, dense, make, matrix
 
 import sparsa
-from support import KINDS, check, dense, make, matrix
 
 LAYOUTS = [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc]
 
 
 def _check_invariants(t):
     if t.layout == torch.sparse_coo:
-        torch.sparse_coo_tensor(t._indices(), t._values(), t.shape, is_coalesced=t.is_coalesced(), check_invariants=True)
+        torch.sparse_coo_tensor(
+            t._indices(), t._values(), t.shape, is_coalesced=t.is_coalesced(), check_invariants=True
+        )
     else:
         by_rows = t.layout in (torch.sparse_csr, torch.sparse_bsr)
         arrays = (t.crow_indices(), t.col_indices()) if by_rows else (t.ccol_indices(), t.row_indices())
@@ -28,7 +30,11 @@ def _check_invariants(t):
 def test_torchs_own_samples_round_trip(layout, index_dtype):
     from torch.testing._internal.common_utils import TestCase
 
-    options = {"device": "cpu", "dtype": torch.float64, "index_dtype": torch.int64 if layout == torch.sparse_coo else index_dtype}
+    options = {
+        "device": "cpu",
+        "dtype": torch.float64,
+        "index_dtype": torch.int64 if layout == torch.sparse_coo else index_dtype,
+    }
     samples = list(TestCase().generate_simple_inputs(layout, **options))
     assert len(samples) > 20
     for sample in samples:
@@ -52,7 +58,9 @@ def test_every_kind_reaches_every_layout(kind, layout):
 def test_gradients_flow_through_torch_sparse():
     x = torch.tensor([[1.0, 0], [2, 3]], requires_grad=True)
     for layout in LAYOUTS[:2]:
-        (grad,) = torch.autograd.grad((sparsa.from_torch(x.to_sparse(layout=layout)) @ torch.tensor([1.0, 10])).sum(), x)
+        (grad,) = torch.autograd.grad(
+            (sparsa.from_torch(x.to_sparse(layout=layout)) @ torch.tensor([1.0, 10])).sum(), x
+        )
         assert grad.to_dense().tolist() == [[1, 0], [1, 10]]
     A = matrix(x.tolist()).requires_grad_()
     (A.to_torch().to_dense() * x.detach()).sum().backward()
@@ -103,7 +111,9 @@ def test_jax_round_trip(kind):
     check(sparsa.from_jax(A.to_jax()), dense(A))
 
 
-@pytest.mark.parametrize("name", ["cora", "citeseer", "pubmed", "github", "email_enron", "blogcatalog", "tolokers", "wing_mesh"])
+@pytest.mark.parametrize(
+    "name", ["cora", "citeseer", "pubmed", "github", "email_enron", "blogcatalog", "tolokers", "wing_mesh"]
+)
 def test_triangle_counts_agree_with_scipy(data, name):
     path = data / "graphs" / f"{name}.npz"
     A = sparsa.from_coo([np.load(path)["row"], np.load(path)["col"]]) if "row" in np.load(path) else sparsa.read(path)

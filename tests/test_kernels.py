@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
+from support import Kind, Layers, check, dense, make, numbers, run_python, skewed
 
 import sparsa
 from sparsa.kernels import memory
-from support import Kind, Layers, check, dense, make, numbers, run_python, skewed
+from sparsa.kernels.backends import forced
 
 
 def _small(backend, **options):
@@ -17,7 +18,9 @@ def _small(backend, **options):
 
 
 def _close(actual, expected, ulps=8):
-    assert (actual.to(expected.dtype) - expected).abs().max() <= ulps * torch.finfo(actual.dtype).eps * expected.abs().max()
+    assert (actual.to(expected.dtype) - expected).abs().max() <= ulps * torch.finfo(
+        actual.dtype
+    ).eps * expected.abs().max()
 
 
 def _with_gradients(function, oracle, *inputs, ulps=8):
@@ -25,7 +28,9 @@ def _with_gradients(function, oracle, *inputs, ulps=8):
     wide = [x.detach().to(torch.promote_types(x.dtype, torch.float64)).requires_grad_() for x in inputs]
     actual, expected = function(*inputs), oracle(*wide)
     weights = torch.randn_like(actual)
-    results = [(out, *torch.autograd.grad(out, xs, weights.to(out.dtype))) for out, xs in ((actual, inputs), (expected, wide))]
+    results = [
+        (out, *torch.autograd.grad(out, xs, weights.to(out.dtype))) for out, xs in ((actual, inputs), (expected, wide))
+    ]
     for pair in zip(*results):
         _close(*pair, ulps)
 
@@ -37,14 +42,22 @@ def _dense_of(A):
 @pytest.mark.parametrize("width", [1, 3, 16, 37, 128, 150, 300])
 def test_product_at_each_width(backend, width):
     A = _small(backend, dtype=torch.float32)
-    _with_gradients(lambda v, x: A.with_values(v) @ x, lambda v, x: _dense_of(A)(v) @ x, A.values, torch.randn(A.shape[1], width))
+    _with_gradients(
+        lambda v, x: A.with_values(v) @ x, lambda v, x: _dense_of(A)(v) @ x, A.values, torch.randn(A.shape[1], width)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64], ids=str)
 def test_product_in_each_type(backend, dtype):
     A = _small(backend, dtype=dtype)
     x = numbers((A.shape[1], 21), dtype)
-    _with_gradients(lambda v, x: A.with_values(v) @ x, lambda v, x: _dense_of(A)(v) @ x, A.values, x, ulps=1 if dtype.itemsize == 2 else 32)
+    _with_gradients(
+        lambda v, x: A.with_values(v) @ x,
+        lambda v, x: _dense_of(A)(v) @ x,
+        A.values,
+        x,
+        ulps=1 if dtype.itemsize == 2 else 32,
+    )
 
 
 @pytest.mark.parametrize(("width", "channels"), [(1, 4), (5, 4), (40, 8), (4, 3), (2, 32), (16, 12)])
@@ -53,13 +66,21 @@ def test_channels(backend, width, channels, equation):
     A = _small(backend, dtype=torch.float32, dense_shape=(channels,))
     x = torch.randn(A.shape[1], *((width, channels) if equation.endswith("h") else (channels, width)))
     _with_gradients(
-        lambda v, x: sparsa.einsum(equation, A.with_values(v), x), lambda v, x: torch.einsum(equation, _dense_of(A)(v), x), A.values, x
+        lambda v, x: sparsa.einsum(equation, A.with_values(v), x),
+        lambda v, x: torch.einsum(equation, _dense_of(A)(v), x),
+        A.values,
+        x,
     )
 
 
 @pytest.mark.parametrize(
     ("block", "width", "dtype"),
-    [((16, 16), 70, torch.float32), ((32, 32), 16, torch.float16), ((5, 70), 3, torch.float64), ((66, 1), 1, torch.float32)],
+    [
+        ((16, 16), 70, torch.float32),
+        ((32, 32), 16, torch.float16),
+        ((5, 70), 3, torch.float64),
+        ((66, 1), 1, torch.float32),
+    ],
 )
 def test_blocks(backend, block, width, dtype):
     A = make(Kind((3 * block[0], 2 * block[1]), block=block, nnz=5), dtype)
@@ -76,7 +97,12 @@ def _entry_softmax(scores, rows, count):
 @pytest.mark.parametrize(("channels", "dtype"), [((), torch.float32), ((3,), torch.float64), ((20,), torch.float16)])
 def test_softmax(backend, channels, dtype):
     A = _small(backend, dtype=dtype, dense_shape=channels)
-    _with_gradients(lambda v: A.with_values(v).softmax(1).values, lambda v: _entry_softmax(v, A.indices[0], len(A)), 5 * A.values, ulps=32)
+    _with_gradients(
+        lambda v: A.with_values(v).softmax(1).values,
+        lambda v: _entry_softmax(v, A.indices[0], len(A)),
+        5 * A.values,
+        ulps=32,
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,7 +119,10 @@ def test_attention(backend, heads, key_width, value_width, dtype):
         weights = _entry_softmax((q[rows] * k[cols]).sum(-1) / math.sqrt(key_width) + bias, rows, len(q))
         return v.new_zeros(len(q), *v.shape[1:]).index_add(0, rows, weights[..., None] * v[cols])
 
-    q, k, v = (numbers((n, heads, width), dtype) for n, width in zip((*A.shape[:2], A.shape[1]), (key_width, key_width, value_width)))
+    q, k, v = (
+        numbers((n, heads, width), dtype)
+        for n, width in zip((*A.shape[:2], A.shape[1]), (key_width, key_width, value_width))
+    )
     _with_gradients(lambda bias, *qkv: sparsa.attention(A.with_values(bias), *qkv), oracle, A.values, q, k, v, ulps=32)
 
 
@@ -105,7 +134,9 @@ def test_block_attention(backend, block, width, dtype):
 
     def oracle(bias, q, k, v):
         scores = layers.dense(bias).masked_fill(~causal, -math.inf)
-        return torch.nn.functional.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), scores).transpose(0, 1)
+        return torch.nn.functional.scaled_dot_product_attention(
+            *(x.transpose(0, 1) for x in (q, k, v)), scores
+        ).transpose(0, 1)
 
     operands = [numbers(mask.values.shape, dtype), *(numbers((48, 2, width), dtype) for _ in range(3))]
     _with_gradients(lambda bias, *qkv: sparsa.attention(mask, *qkv, bias=bias), oracle, *operands, ulps=32)
@@ -120,7 +151,9 @@ def test_attention_dropout_has_the_gradient_of_its_own_mask(backend, block):
         return sparsa.attention(pattern, *qkv, dropout_p=0.4)
 
     qkv = [torch.randn(8, 2, 4, requires_grad=True) for _ in range(3)]
-    fused, composite = (torch.autograd.grad(attend(*qkv).square().sum(), qkv, create_graph=graph) for graph in (False, True))
+    fused, composite = (
+        torch.autograd.grad(attend(*qkv).square().sum(), qkv, create_graph=graph) for graph in (False, True)
+    )
     torch.testing.assert_close(fused, composite)
 
 
@@ -160,11 +193,16 @@ def test_symbolic_product_over_many_columns():
 
 def test_rows_cut_more_than_once(backend):
     count = 5000 if backend == "gpu" else 17_000_000 if backend == "cpu" else 100_000
-    A = sparsa.from_coo(torch.stack([torch.ones(count, dtype=torch.int64), torch.arange(count)]), torch.full((count,), 0.1))
+    A = sparsa.from_coo(
+        torch.stack([torch.ones(count, dtype=torch.int64), torch.arange(count)]), torch.full((count,), 0.1)
+    )
     _close(A @ torch.ones(count), torch.tensor([0, count * A.values[0].double()], dtype=torch.float64), ulps=64)
 
 
-@pytest.mark.parametrize("name", ["matmul", "sddmm", "spspmm_masked", "add", "attention", "spmm_amax", "softmax", "kron", "picks", "block", "amax"])
+@pytest.mark.parametrize(
+    "name",
+    ["matmul", "sddmm", "spspmm_masked", "add", "attention", "spmm_amax", "softmax", "kron", "picks", "block", "amax"],
+)
 def test_wide_indices(backend, name, monkeypatch):
     from test_operations import test_value_and_gradient
 
@@ -175,7 +213,11 @@ def test_wide_indices(backend, name, monkeypatch):
 
 def test_large_structure_work():
     A, B = (skewed(5000, 7000, 200_000, 3000) for _ in range(2))
-    for actual, expected in ((A.coalesce(), A.to_torch()), (A + B, A.to_torch() + B.to_torch()), (A * B, A.to_torch().coalesce() * B.to_torch().coalesce())):
+    for actual, expected in (
+        (A.coalesce(), A.to_torch()),
+        (A + B, A.to_torch() + B.to_torch()),
+        (A * B, A.to_torch().coalesce() * B.to_torch().coalesce()),
+    ):
         assert torch.equal(actual.indices, expected.coalesce().indices())
         torch.testing.assert_close(actual.values, expected.coalesce().values())
     x = torch.randn(3, 300, 402, 3) * (torch.rand(3, 300, 402, 1) < 0.02)
@@ -207,8 +249,19 @@ def test_same_bits_at_any_thread_count(threads):
         values, features = A.values.clone().requires_grad_(), x.clone().requires_grad_()
         A = A.with_values(values)
         outs = [A @ features.flatten(1), A @ features[:, 0, 0], A.sum(0), A.softmax(0).values, A.coalesce().values]
-        outs += [sparsa.attention(A, features, features, features), sparsa.spspmm(A, A, A).values, sparsa.spmm(A, features[:, 0], "max")]
-        return [*outs, *(g for out in outs for g in torch.autograd.grad(out, [values, features], out.detach(), materialize_grads=True))]
+        outs += [
+            sparsa.attention(A, features, features, features),
+            sparsa.spspmm(A, A, A).values,
+            sparsa.spmm(A, features[:, 0], "max"),
+        ]
+        return [
+            *outs,
+            *(
+                g
+                for out in outs
+                for g in torch.autograd.grad(out, [values, features], out.detach(), materialize_grads=True)
+            ),
+        ]
 
     threads(1)
     first = results(A)
@@ -228,4 +281,48 @@ def test_on_avx2(tmp_path):
             torch.testing.assert_close(A @ x, (A.to_dense().double() @ x.double()).to(x.dtype), atol=1e-3, rtol=2e-3)
         print(REGISTER_BYTES)
     """
-    assert run_python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", NUMBA_CACHE_DIR=str(tmp_path)) == "32"
+    assert (
+        run_python(
+            code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", NUMBA_CACHE_DIR=str(tmp_path)
+        )
+        == "32"
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_reductions_over_sorted_rows_of_single_numbers(dtype):
+    A = skewed(40, 9000, 1500, dtype=dtype).coalesce()
+    A = A.with_values(-A.values.abs().index_fill(0, (A.indices[0] == 6).nonzero()[:, 0], math.inf) - 1)
+    (rows, _), wide = A.indices, A.values.double()
+    _close(A.softmax(1).values, _entry_softmax(wide, rows, 40).nan_to_num())
+    for name in ("amax", "amin"):
+        assert torch.equal(
+            A.reduce(name, 1).double(), wide.new_zeros(40).index_reduce(0, rows, wide, name, include_self=False)
+        )
+        assert torch.equal(getattr(A, name)(1), getattr(dense(A), name)(1))
+    finite = A.with_values(A.values.clamp(min=-9))
+    _close(finite.sum(1), dense(finite).double().sum(1))
+    poisoned = A.with_values(A.values.index_fill(0, (rows == 4).nonzero()[21], math.nan))
+    assert poisoned.amax(1).isnan().tolist() == [row == 4 for row in range(40)]
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (1, 2**40), (2**25, 2**25), (2**31, 2**31), (2**40, 2**40)])
+def test_sorting_keys_of_any_width(shape):
+    indices = torch.stack([torch.randint(size, (30_000,)) for size in shape]).repeat(1, 2)[:, :50_000]
+    A = sparsa.from_coo(indices, torch.randn(50_000, dtype=torch.float64), shape).coalesce()
+    distinct, ranks = indices.unique(dim=1, return_inverse=True)
+    assert torch.equal(A.indices, distinct)
+    assert sparsa.from_coo(indices, shape=shape).coalesce().values.tolist() == ranks.bincount().tolist()
+
+
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+def test_large_selections_and_joins(name):
+    unsorted, index = skewed(700, 900, 150_000), torch.randint(-700, 700, (400,))
+    with forced(name):
+        for A in (unsorted, unsorted.coalesce(), unsorted.coalesce().T):
+            x = torch.zeros(A.shape, dtype=A.dtype).index_put(tuple(A.indices), A.values, accumulate=True)
+            for item in (index, slice(100, 600), slice(3, None, 7), slice(4, 6)):
+                for where in (item, (slice(None), item), (slice(1, 650), item)):
+                    torch.testing.assert_close(A[where].to_dense(), x[where])
+            torch.testing.assert_close((A - A.flip(0)).to_dense(), x - x.flip(0))
+            torch.testing.assert_close(sparsa.block_diag([A, A[:0], A]).to_dense(), torch.block_diag(x, x[:0], x))

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from support import DTYPES, check
 from table import ALL_CASES, HARD_CASES, TABLE, Case
 
@@ -48,7 +47,12 @@ def _accepts(group, dtype):
 
 @pytest.mark.parametrize(
     ("name", "kind", "dtype"),
-    [(*case, dtype) for case in HARD_CASES for dtype in (torch.bfloat16, torch.complex128, torch.int32) if _accepts(TABLE[case[0]].dtypes, dtype)],
+    [
+        (*case, dtype)
+        for case in HARD_CASES
+        for dtype in (torch.bfloat16, torch.complex128, torch.int32)
+        if _accepts(TABLE[case[0]].dtypes, dtype)
+    ],
     ids=str,
 )
 def test_dtypes(name, kind, dtype):

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
+from support import KINDS, dense, make
 
 import sparsa
-from support import KINDS, dense, make
 
 
 def _pictures(figure):

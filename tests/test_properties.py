@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from support import Kind, Layers, check, dense, make, numbers
 
 import sparsa
-from support import Kind, Layers, check, dense, make, numbers
 
 sizes = st.sampled_from([2, 3, 1, 4, 0])
 
@@ -24,8 +24,18 @@ def tensors(draw, shape, hybrid=True, may_be_dense=False):
     split = len(shape) - (draw(st.integers(0, len(shape))) if hybrid else 0)
     block = None
     if split >= 2 and draw(st.booleans()):
-        block = tuple(draw(st.sampled_from([b for b in (2, 3, 1) if size % b == 0])) for size in shape[split - 2 : split])
-    return make(Kind(shape[:split], shape[split:], block, draw(st.sampled_from([6, 20, 1, 0])), draw(st.sampled_from(["messy", "sorted"]))))
+        block = tuple(
+            draw(st.sampled_from([b for b in (2, 3, 1) if size % b == 0])) for size in shape[split - 2 : split]
+        )
+    return make(
+        Kind(
+            shape[:split],
+            shape[split:],
+            block,
+            draw(st.sampled_from([6, 20, 1, 0])),
+            draw(st.sampled_from(["messy", "sorted"])),
+        )
+    )
 
 
 def _broadcasting(draw, batch):
@@ -38,7 +48,9 @@ def _agree(function, oracle, *operands):
     actual, expected = function(*operands), oracle(*map(dense, operands))
     check(actual, expected)
     weights = torch.randn_like(expected)
-    torch.testing.assert_close(*(torch.autograd.grad(dense(out), leaves, weights, materialize_grads=True) for out in (actual, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(dense(out), leaves, weights, materialize_grads=True) for out in (actual, expected))
+    )
 
 
 @given(st.data())
@@ -58,15 +70,30 @@ def test_sampled_and_diagonal_products(data):
         return data.draw(tensors([*_broadcasting(data.draw, batch), *core], False, may_be_dense))
 
     _agree(sparsa.sddmm, lambda A, X, Y: A * (X @ Y), draw(n, m), dense(draw(n, k)), dense(draw(k, m)))
-    _agree(sparsa.matmul_diag, lambda a, b: (a @ b).diagonal(0, -2, -1), draw(n, k, may_be_dense=True), draw(k, m, may_be_dense=True))
-    _agree(sparsa.bilinear_diag, lambda a, d, b: (a @ d @ b).diagonal(0, -2, -1), draw(n, k), dense(draw(k, p)), draw(p, m))
-    _agree(sparsa.kron, lambda a, b: (a[..., :, None, :, None] * b[..., None, :, None, :]).flatten(-4, -3).flatten(-2), draw(n, k), draw(p, m))
+    _agree(
+        sparsa.matmul_diag,
+        lambda a, b: (a @ b).diagonal(0, -2, -1),
+        draw(n, k, may_be_dense=True),
+        draw(k, m, may_be_dense=True),
+    )
+    _agree(
+        sparsa.bilinear_diag, lambda a, d, b: (a @ d @ b).diagonal(0, -2, -1), draw(n, k), dense(draw(k, p)), draw(p, m)
+    )
+    _agree(
+        sparsa.kron,
+        lambda a, b: (a[..., :, None, :, None] * b[..., None, :, None, :]).flatten(-4, -3).flatten(-2),
+        draw(n, k),
+        draw(p, m),
+    )
 
 
 @given(st.data())
 def test_arithmetic(data):
     shape = data.draw(st.lists(sizes, max_size=4))
-    a, b = data.draw(tensors(_broadcasting(data.draw, shape))), data.draw(tensors(_broadcasting(data.draw, shape), may_be_dense=True))
+    a, b = (
+        data.draw(tensors(_broadcasting(data.draw, shape))),
+        data.draw(tensors(_broadcasting(data.draw, shape), may_be_dense=True)),
+    )
     _agree(torch.mul, torch.mul, a, b)
     if b.ndim or not isinstance(b, torch.Tensor):
         _agree(torch.sub, torch.sub, b, a)
@@ -76,9 +103,19 @@ def test_arithmetic(data):
 def test_reductions(data):
     name = data.draw(st.sampled_from(["sum", "mean", "amax", "amin", "prod"]))
     shape = data.draw(st.lists(sizes.filter(lambda size: size or name in ("sum", "prod")), min_size=1, max_size=4))
-    dims = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=1 if name == "prod" else 4, unique=True))
-    dims, keepdim, sparse = dims[0] if len(dims) == 1 else dims, data.draw(st.booleans()), data.draw(st.booleans()) and all(shape)
-    _agree(lambda A: getattr(A, name)(dims, keepdim, sparse=sparse), lambda x: getattr(x, name)(dims, keepdim), data.draw(tensors(shape)))
+    dims = data.draw(
+        st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=1 if name == "prod" else 4, unique=True)
+    )
+    dims, keepdim, sparse = (
+        dims[0] if len(dims) == 1 else dims,
+        data.draw(st.booleans()),
+        data.draw(st.booleans()) and all(shape),
+    )
+    _agree(
+        lambda A: getattr(A, name)(dims, keepdim, sparse=sparse),
+        lambda x: getattr(x, name)(dims, keepdim),
+        data.draw(tensors(shape)),
+    )
 
 
 @given(st.data())
@@ -92,7 +129,16 @@ def test_basic_indexing(data):
 def test_advanced_indexing(data):
     A = data.draw(tensors(data.draw(st.lists(st.integers(1, 4), min_size=1, max_size=4))))
     shape = data.draw(st.sampled_from([(3,), (2, 2), (0,)]))
-    choices = lambda size: [torch.randint(-size, size, shape), slice(None), slice(1, None), -1, torch.randint(size, (1,))]  # noqa: E731
+
+    def choices(size):
+        return [
+            torch.randint(-size, size, shape),
+            slice(None),
+            slice(1, None),
+            -1,
+            torch.randint(size, (1,)),
+        ]
+
     index = [data.draw(st.sampled_from(choices(size))) for size in A.shape]
     index.insert(data.draw(st.integers(0, A.ndim)), None)
     mask = torch.rand(A.shape[data.draw(st.integers(0, A.ndim - 1)) :]) < 0.5
@@ -117,7 +163,12 @@ def test_shapes(data):
 @st.composite
 def contractions(draw):
     """Two shapes, dimension numbers for them, and the same as an equation."""
-    groups = ["ab"[: draw(st.integers(0, 2))], "kl"[: draw(st.integers(0, 2))], "mn"[: draw(st.integers(0, 2))], "p"[: draw(st.integers(0, 1))]]
+    groups = [
+        "ab"[: draw(st.integers(0, 2))],
+        "kl"[: draw(st.integers(0, 2))],
+        "mn"[: draw(st.integers(0, 2))],
+        "p"[: draw(st.integers(0, 1))],
+    ]
     size = {letter: draw(sizes) for letter in "".join(groups)}
     batch, contracted, left, right = groups
     a, b = ("".join(draw(st.permutations(batch + contracted + free))) for free in (left, right))
@@ -134,9 +185,19 @@ def test_dot_general(data, contraction):
     sparse = count > 0 and data.draw(st.booleans())
     result = sparsa.dot_general(a, b, dimension_numbers, sparse=sparse)
     assert isinstance(result, sparsa.SparseTensor) == (sparse or count == 2)
-    _agree(lambda a, b: sparsa.dot_general(a, b, dimension_numbers, sparse=sparse), lambda a, b: torch.einsum(equation, a, b), a, b)
+    _agree(
+        lambda a, b: sparsa.dot_general(a, b, dimension_numbers, sparse=sparse),
+        lambda a, b: torch.einsum(equation, a, b),
+        a,
+        b,
+    )
     mask = data.draw(tensors(result.shape, False))
-    _agree(lambda a, b: sparsa.dot_general(a, b, dimension_numbers, mask=mask), lambda a, b: torch.einsum(equation, a, b) * Layers(mask).stored[0], a, b)
+    _agree(
+        lambda a, b: sparsa.dot_general(a, b, dimension_numbers, mask=mask),
+        lambda a, b: torch.einsum(equation, a, b) * Layers(mask).stored[0],
+        a,
+        b,
+    )
 
 
 @given(st.data())
@@ -146,7 +207,9 @@ def test_einsum(data):
     used = sorted(set("".join(terms)))
     out = "".join(data.draw(st.permutations(used))[: data.draw(st.integers(0, len(used)))])
     equation = ",".join(terms) + data.draw(st.sampled_from(["->" + out, ""]))
-    operands = [data.draw(tensors([size[letter] for letter in term], may_be_dense=n > 0)) for n, term in enumerate(terms)]
+    operands = [
+        data.draw(tensors([size[letter] for letter in term], may_be_dense=n > 0)) for n, term in enumerate(terms)
+    ]
     sparse = data.draw(st.sampled_from([None, True, False]))
     _agree(lambda *xs: sparsa.einsum(equation, *xs, sparse=sparse), lambda *xs: torch.einsum(equation, *xs), *operands)
 
@@ -168,11 +231,19 @@ def test_einsum_samples_instead_of_multiplying(monkeypatch):
     assert sparsa.einsum("ij,ik,jk->ij", sparsa.random((9, 9), 0.9), torch.ones(9, 4), torch.ones(9, 4)).nnz == 73
 
 
-@pytest.mark.parametrize("dimension_numbers", [(((2,), (1,)), ((0,), (0,))), (((1, 2), (2, 1)), ((), ())), (((), ()), ((0,), (0,))), (((2,), (1,)), ((), ()))])
+@pytest.mark.parametrize(
+    "dimension_numbers",
+    [(((2,), (1,)), ((0,), (0,))), (((1, 2), (2, 1)), ((), ())), (((), ()), ((0,), (0,))), (((2,), (1,)), ((), ()))],
+)
 def test_against_jax(dimension_numbers):
     sparse = pytest.importorskip("jax.experimental.sparse")
     A, B = make(Kind((2, 3, 4), order="sorted"), torch.float32), make(Kind((2, 4, 3), order="sorted"), torch.float32)
     for a, b in itertools.islice(itertools.product((A, dense(A)), (B, dense(B))), 3):
-        theirs = [x.numpy() if isinstance(x, torch.Tensor) else sparse.BCOO.fromdense(dense(x).numpy(), n_batch=len(dimension_numbers[1][0])) for x in (a, b)]
+        theirs = [
+            x.numpy()
+            if isinstance(x, torch.Tensor)
+            else sparse.BCOO.fromdense(dense(x).numpy(), n_batch=len(dimension_numbers[1][0]))
+            for x in (a, b)
+        ]
         expected = sparse.bcoo_dot_general(*theirs, dimension_numbers=dimension_numbers)
         check(sparsa.dot_general(a, b, dimension_numbers), torch.from_numpy(np.array(sparse.todense(expected))))

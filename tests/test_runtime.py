@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import check, dense, run_python, skewed
 
 import sparsa
-from support import check, dense, run_python, skewed
 
 PRODUCT = "import torch, sparsa; print((sparsa.eye(3) @ torch.ones(3, 2)).sum().item())"
 
@@ -23,7 +23,9 @@ def test_plans_first_built_under_a_mode_serve_later_training(first_use):
     def loss(x):
         return (A.T @ (A.coalesce() @ x)).sum()
 
-    {"inference_mode": torch.inference_mode()(loss), "grad": torch.func.grad(loss), "vmap": torch.vmap(loss, 1)}[first_use](x)
+    {"inference_mode": torch.inference_mode()(loss), "grad": torch.func.grad(loss), "vmap": torch.vmap(loss, 1)}[
+        first_use
+    ](x)
     loss(x.requires_grad_()).backward()
     check(x.grad, (dense(A).T @ dense(A)).sum(0)[:, None].expand(20, 3))
 
@@ -39,7 +41,9 @@ def test_a_pattern_owns_its_indices_and_values_are_never_stale():
     assert ((A @ x).tolist(), (A.T @ x).tolist(), (A @ A).values.tolist()) == ([30, 20], [20, 30], [600, 600])
 
 
-@pytest.mark.parametrize("combine", [torch.matmul, torch.add, torch.mul, sparsa.kron, lambda A, B: sparsa.spspmm(A, A, B)])
+@pytest.mark.parametrize(
+    "combine", [torch.matmul, torch.add, torch.mul, sparsa.kron, lambda A, B: sparsa.spspmm(A, A, B)]
+)
 def test_plans_keep_neither_pattern_alive(combine):
     gc.disable()
     try:

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
+from support import run_python
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparsa import torch_internals as internals
-from support import run_python
 
 
 def _seen_inside(transform, probe):
@@ -61,7 +61,10 @@ def test_small_accessors():
     x = torch.ones(1)
     assert internals.version_of(x) != internals.version_of(x.add_(1))
     assert internals.parse_to("cpu", torch.half, True) == (torch.device("cpu"), torch.half, True)
-    assert [part.tolist() for part in internals.coo_parts(torch.sparse_coo_tensor([[1, 1]], [2, 3]))] == [[[1, 1]], [2, 3]]
+    assert [part.tolist() for part in internals.coo_parts(torch.sparse_coo_tensor([[1, 1]], [2, 3]))] == [
+        [[1, 1]],
+        [2, 3],
+    ]
     assert not internals.cuda_allows_tf32() and torch.Tensor in internals.collate_functions
     with pytest.raises(RuntimeError, match="why"):
         internals.assert_in_graph(torch.tensor(False), "why")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import KINDS, check, dense, make, matrix, run_python
 from torch.nn.utils import prune
 
 import sparsa
 from sparsa.nn import SparseLinear, SparseParameter
-from support import KINDS, check, dense, make, matrix, run_python
 
 A, SAVED = matrix([[1, 0], [2, 3]]), Path(__file__).parent / "saved"
 
@@ -31,7 +31,9 @@ def test_one_adam_step():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, copy.copy, lambda x: pickle.loads(pickle.dumps(x)), _through_torch_save])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, copy.copy, lambda x: pickle.loads(pickle.dumps(x)), _through_torch_save]
+)
 def test_copies_are_equal(kind, duplicate):
     original = make(KINDS[kind]).T
     twin = duplicate(original)
@@ -57,7 +59,10 @@ def test_saved_file_of_version_1_keeps_loading():
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
-    [({"indices": torch.tensor([[0, 1, 9], [0, 0, 1]])}, IndexError, "outside"), ({"version": 2}, ValueError, "version 2")],
+    [
+        ({"indices": torch.tensor([[0, 1, 9], [0, 0, 1]])}, IndexError, "outside"),
+        ({"version": 2}, ValueError, "version 2"),
+    ],
 )
 def test_damaged_saves_are_refused(monkeypatch, change, error, message):
     state = A.pattern.__getstate__() | change

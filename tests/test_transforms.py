@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from support import KINDS, check, make, matrix
+from table import HARD_CASES, Case
 from torch import func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import sparsa
-from support import KINDS, check, make, matrix
-from table import HARD_CASES, Case
 
 
 def _dual(f, x):
@@ -64,7 +64,9 @@ def _of_two_numbers(case, function):
 POINT = torch.tensor([0.3, -0.2], dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("name", "kind"), [*HARD_CASES, ("attention", "repeats"), ("matmul", "blocked"), ("sddmm", "blocked")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [*HARD_CASES, ("attention", "repeats"), ("matmul", "blocked"), ("sddmm", "blocked")]
+)
 def test_transforms(name, kind):
     for label, transform in TRANSFORMS.items():
         torch.manual_seed(0)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support import KINDS, Kind, check, dense, make, numbers
+from table import TABLE, Case
 from torch import func
 
 import sparsa
 from sparsa.kernels import cpu
-from support import KINDS, Kind, check, dense, make, numbers
-from table import TABLE, Case
 
 
 @pytest.mark.parametrize("name", [name for name in TABLE if not name.startswith("diagonal_")])
@@ -43,7 +43,9 @@ def test_gradient_through_vmap():
     inputs = [t.requires_grad_() for t in (A.values, x, w)]
     assert torch.autograd.gradcheck(lambda v, x, w: sparsa.vmap(_loss, (0, 0, None))(A.with_values(v), x, w), inputs)
     gradient = func.grad(lambda w: sparsa.vmap(_loss, (0, 0, None))(A.detach(), x, w).sum())(w)
-    torch.testing.assert_close(gradient, func.grad(lambda w: torch.vmap(_loss, (0, 0, None))(A.to_dense(), x, w).sum())(w))
+    torch.testing.assert_close(
+        gradient, func.grad(lambda w: torch.vmap(_loss, (0, 0, None))(A.to_dense(), x, w).sum())(w)
+    )
 
 
 @pytest.mark.parametrize("outer", [(0, 0), (0, None), (None, 0), (1, 1)])

@@ -14,7 +14,13 @@ _KERNEL_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch
 def as_integers(numbers: Any, name: str) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     try:
-        items = numbers if isinstance(numbers, (tuple, list)) else list(numbers) if hasattr(numbers, "__iter__") else [numbers]
+        items = (
+            numbers
+            if isinstance(numbers, (tuple, list))
+            else list(numbers)
+            if hasattr(numbers, "__iter__")
+            else [numbers]
+        )
         return tuple([item if isinstance(item, (int, torch.SymInt)) else operator.index(item) for item in items])  # type: ignore[misc]
     except TypeError:
         raise TypeError(f"{name} must be integers, not {numbers!r}") from None
@@ -61,7 +67,7 @@ def as_tensor(data: Any, name: str) -> Tensor:
         if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
             data = np.stack(data)
         if isinstance(data, np.ndarray):  # torch takes neither negative strides nor read-only memory
-            data = np.require(data, data.dtype.newbyteorder("="), "CW")
+            data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
         return torch.as_tensor(data)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None

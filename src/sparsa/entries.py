@@ -127,20 +127,22 @@ def checked_values(pattern: Pattern, values: Any) -> Tensor:
     values = values if isinstance(values, Tensor) else as_tensor(values, "values").to(pattern.device)
     leading = (pattern.nnz, *(pattern._blocksize or ()))
     if values.shape[: len(leading)] != leading:
-        raise ValueError(f"values of shape {tuple(values.shape)} do not fit {pattern}: their shape must start with {leading}")
+        raise ValueError(
+            f"values of shape {tuple(values.shape)} do not fit {pattern}: their shape must start with {leading}"
+        )
     check_dense(values, "values", pattern.device)
     return values
 
 
-def check_dense(tensor: Any, name: str, device: torch.device) -> None:
-    """Refuse anything but an ordinary tensor of a supported type on `device`."""
+def check_dense(tensor: Any, name: str, device: torch.device | None = None) -> None:
+    """Refuse anything but an ordinary tensor of a supported type, on `device` if one is given."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a dense torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}: convert it with sparsa.from_torch or .to_dense()")
     if tensor.dtype not in VALUE_DTYPES:
         raise TypeError(f"{name} has the unsupported dtype {tensor.dtype}: convert it with .to()")
-    if tensor.device != device:
+    if tensor.device != device and device is not None:
         check_device(device, tensor.device)
 
 

@@ -36,7 +36,9 @@ class Pattern:
     _blocksize: Blocksize
     _increasing: bool  # the columns of `_coords` are sorted, with no repeats
 
-    def __init__(self, indices: Any, shape: Sequence[int] | None = None, blocksize: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, indices: Any, shape: Sequence[int] | None = None, blocksize: Sequence[int] | None = None
+    ) -> None:
         indices, block = as_indices(indices, "indices"), as_blocksize(blocksize)
         if indices.ndim != 2:
             raise ValueError(f"indices must have shape (sparse_dim, nnz), not {tuple(indices.shape)}")
@@ -48,7 +50,9 @@ class Pattern:
         else:
             self.__dict__.update(_validated(indices, grid, block).__dict__)
 
-    def _set(self, coords: Tensor, axes: tuple[int, ...], grid: Sequence[int], block: Blocksize, increasing: bool) -> Pattern:
+    def _set(
+        self, coords: Tensor, axes: tuple[int, ...], grid: Sequence[int], block: Blocksize, increasing: bool
+    ) -> Pattern:
         self._coords, self._axes, self._grid, self._blocksize = coords, axes, tuple(grid), block
         self._increasing = increasing
         return self
@@ -170,7 +174,9 @@ def saved_fields(state: Any, *names: str) -> list[Any]:
     """The fields of a saved object, once its version is checked."""
     version = state.get("version") if isinstance(state, dict) else None
     if not isinstance(version, int) or version != FORMAT_VERSION:
-        raise ValueError(f"saved in format version {version}, but this sparsa reads version {FORMAT_VERSION}: upgrade it")
+        raise ValueError(
+            f"saved in format version {version}, but this sparsa reads version {FORMAT_VERSION}: upgrade it"
+        )
     if missing := [name for name in names if name not in state]:
         raise ValueError(f"the saved sparse tensor is damaged: it has no {missing[0]!r}")
     return [state[name] for name in names]
@@ -180,7 +186,9 @@ def _slot(*_: Any) -> list:
     return []
 
 
-def trusted_pattern(coords: Tensor, grid: Sequence[int], blocksize: Blocksize = None, increasing: bool | None = None) -> Pattern:
+def trusted_pattern(
+    coords: Tensor, grid: Sequence[int], blocksize: Blocksize = None, increasing: bool | None = None
+) -> Pattern:
     """A pattern that takes over coordinates known to be in range. Call it from a `structural` function."""
     coords = as_dtype(coords, index_dtype(max(grid, default=0))).contiguous()
     if increasing is None:

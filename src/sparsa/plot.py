@@ -24,7 +24,9 @@ def _counts(pattern: Pattern, items: int, cells: tuple[int, int]) -> Tensor:
         columns = torch.cat([columns.new_zeros(len(grid) - len(columns), columns.shape[1]), columns])
         cell = linear_ids(columns[:-2], grid[:-2]).long().clamp_(max=items)
         for along, size, count in zip(columns[-2:], grid[-2:], cells):
-            cell = cell * count + (along if count == size else (along.double() * (count / size)).long().clamp_(max=count - 1))
+            cell = cell * count + (
+                along if count == size else (along.double() * (count / size)).long().clamp_(max=count - 1)
+            )
         counts += torch.bincount(cell.clamp_(max=total), minlength=total + 1)
     return counts[:-1].view(items, *cells).cpu()
 
@@ -42,9 +44,13 @@ def spy(A: SparseTensor | Pattern, *, max_items: int = 16, resolution: int = 300
     across, side = min(items, 4), resolution if items == 1 else max(resolution // 2, 1)
     height, width = (max(min(size, side), 1) for size in (1, 1, *pattern._grid)[-2:])
     counts, down, inches = _counts(pattern, items, (height, width)), -(-items // across), 6 if items == 1 else 3
-    figure, axes = pyplot.subplots(down, across, figsize=(inches * across + 1, inches * down), squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(
+        down, across, figsize=(inches * across + 1, inches * down), squeeze=False, layout="constrained"
+    )
     most = int(counts.max())
-    shades = colors.LinearSegmentedColormap.from_list("entries", ["#74a9cf", "#02254a"] if most > 1 else ["#02254a"] * 2)
+    shades = colors.LinearSegmentedColormap.from_list(
+        "entries", ["#74a9cf", "#02254a"] if most > 1 else ["#02254a"] * 2
+    )
     style = {"cmap": shades, "norm": colors.LogNorm(1, max(most, 2)), "interpolation": "nearest"}
     is_squarish = max(rows, cols) <= 8 * min(rows, cols)
     extent = -0.5, max(cols, 1) - 0.5, max(rows, 1) - 0.5, -0.5
@@ -54,7 +60,7 @@ def spy(A: SparseTensor | Pattern, *, max_items: int = 16, resolution: int = 300
             continue
         image = axis.imshow(counts[item].numpy(), extent=extent, aspect="equal" if is_squarish else "auto", **style)
         axis.locator_params(integer=True, nbins=5)
-        if batch and math.prod(batch):
+        if batch and 0 not in batch:
             index = ", ".join(str(item // math.prod(batch[dim + 1 :]) % size) for dim, size in enumerate(batch))
             axis.set_title(f"[{index}]: {int(counts[item].sum()):,}", fontsize="medium")
     what = "blocks" if pattern.blocksize else "entries"

@@ -86,7 +86,7 @@ class SparseTensor(Entries):
     div, __truediv__, __rtruediv__ = arithmetic.div, _operator(arithmetic.div), _operator(arithmetic.div, True)
     pow, __pow__, __rpow__ = arithmetic.pow, _operator(arithmetic.pow), _operator(arithmetic.pow, True)
     matmul, __matmul__, __rmatmul__ = products.matmul, products.matmul, _operator(products.matmul, True)
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_operator, arithmetic.COMPARISONS.values())  # type: ignore[assignment]
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_operator, arithmetic.COMPARISONS.values())
     __hash__ = object.__hash__
     __neg__, __abs__ = entrywise.FUNCTIONS["neg"], entrywise.FUNCTIONS["abs"]
     real, imag = property(entrywise.FUNCTIONS["real"]), property(entrywise.FUNCTIONS["imag"])
@@ -143,12 +143,16 @@ class SparseTensor(Entries):
         facts += [f"{name}={value}" for name, value in optional.items() if value]
         facts += [f"device='{self.device}'"] * (self.device.type != "cpu")
         arrays = {"indices": self.pattern._columns(), "values": self.values.detach()}
-        lines = [f"  {name}=" + str(array).replace("\n", "\n" + " " * (len(name) + 3)) for name, array in arrays.items()]
+        lines = [
+            f"  {name}=" + str(array).replace("\n", "\n" + " " * (len(name) + 3)) for name, array in arrays.items()
+        ]
         return f"SparseTensor({', '.join(facts)},\n" + ",\n".join(lines) + ")"
 
     def __deepcopy__(self, memo: dict) -> SparseTensor:
         values = self.values
-        return wrap(self.pattern, copy.deepcopy(values, memo) if values.is_leaf else values.detach().clone().requires_grad_())
+        return wrap(
+            self.pattern, copy.deepcopy(values, memo) if values.is_leaf else values.detach().clone().requires_grad_()
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         values = self.values
@@ -195,7 +199,9 @@ _TORCH_FUNCTIONS: dict[Any, Callable] = {
 for _name, _function in (entrywise.FUNCTIONS | arithmetic.COMPARISONS).items():
     if _name not in vars(SparseTensor):
         setattr(SparseTensor, _name, _function)
-    _TORCH_FUNCTIONS.update({getattr(module, _name): _function for module in (torch, functional) if hasattr(module, _name)})
+    _TORCH_FUNCTIONS.update(
+        {getattr(module, _name): _function for module in (torch, functional) if hasattr(module, _name)}
+    )
 for _name in """clone detach transpose permute reshape flatten squeeze unsqueeze flip index_select unbind diagonal tril
         triu sum mean prod amax amin softmax""".split():
     _TORCH_FUNCTIONS[getattr(torch, _name)] = getattr(SparseTensor, _name)

@@ -23,7 +23,9 @@ def assert_close(actual: Any, expected: Any, **options: Any) -> None:
     for A in sparse:
         _check_form(A)
     if len(sparse) < 2:
-        return torch.testing.assert_close(*(x.to_dense() if isinstance(x, SparseTensor) else x for x in (actual, expected)), **options)
+        return torch.testing.assert_close(
+            *(x.to_dense() if isinstance(x, SparseTensor) else x for x in (actual, expected)), **options
+        )
     if actual.shape != expected.shape:
         raise AssertionError(f"the shapes differ: {tuple(actual.shape)} != {tuple(expected.shape)}")
     first, second = (A.detach().with_blocksize(None).with_dense_dim(0).coalesce() for A in sparse)

@@ -26,7 +26,7 @@ _functorch = torch._C._functorch
 in_transform = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_storage = torch._C._has_storage  # type: ignore[attr-defined]
+_has_storage = torch._C._has_storage
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

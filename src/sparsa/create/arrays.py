@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,8 +10,11 @@ from torch import Tensor
 from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape, as_tensor
 from sparsa.entries import check_device
 from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.rows import UNSORTED
 from sparsa.ops.structure import arange, offsets_of, unravel
-from sparsa.pattern import Pattern, grid_of, shape_of, smallest_shape
+from sparsa.pattern import Pattern, grid_of, shape_of, smallest_shape, trusted_pattern
+from sparsa.primitives import checked_indices
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced, unwrapped
 
@@ -33,7 +36,9 @@ def _per_entry(values: Tensor | None, leading: Sequence[int], inside: Sequence[i
     if values is None:
         return torch.ones(math.prod(leading), *inside, device=like.device)
     if tuple(values.shape[: len(leading) + len(inside)]) != (*leading, *inside):
-        raise ValueError(f"values of shape {tuple(values.shape)} do not fit the indices: it must start with {(*leading, *inside)}")
+        raise ValueError(
+            f"values of shape {tuple(values.shape)} do not fit the indices: it must start with {(*leading, *inside)}"
+        )
     return values if len(leading) == 1 else values.flatten(0, len(leading) - 1)
 
 
@@ -77,28 +82,61 @@ def from_coo(
     return SparseTensor(Pattern(indices, shape, block), values)
 
 
-@structural
-def _expanded(indptr: Tensor, indices: Tensor, outer: Sequence[int]) -> Tensor:
-    """The coordinates of compressed arrays, with the compressed dimension before the other."""
-    indptr, count = unwrapped(indptr).long(), indices.shape[-1]
-    steps = indptr.diff()
+def _refuse_pointers(indptr: Tensor, count: int) -> NoReturn:
     if (indptr[..., 0] != 0).any() or (indptr[..., -1] != count).any():
         first, last = indptr[..., 0].tolist(), indptr[..., -1].tolist()
         raise ValueError(f"indptr must run from 0 to the number of indices, {count}, but runs from {first} to {last}")
-    if (steps < 0).any() or (indptr < 0).any():
-        position = tuple(((steps < 0) | (indptr[..., 1:] < 0)).nonzero()[0].tolist())
-        raise ValueError(f"indptr must never decrease, but does after position {position[0] if indptr.ndim == 1 else position}")
-    lines, _ = backend(indptr).expand_ranges(None, offsets_of(steps.flatten()))
-    return torch.cat([unravel(lines, outer), unwrapped(indices).reshape(1, -1)])
+    position = tuple((indptr[..., 1:] < indptr[..., :-1]).nonzero()[0].tolist())
+    raise ValueError(
+        f"indptr must never decrease, but does after position {position[0] if indptr.ndim == 1 else position}"
+    )
 
 
-def _flat_sparse_dim(sizes: tuple[int, ...], dense_shape: tuple[int, ...], lines: int, block: Blocksize, axis: int) -> int:
+def _flat_pointers(indptr: Tensor, count: int) -> Tensor:
+    """A checked copy of the pointers, as one array over the whole batch."""
+    kernels, items = backend(indptr), indptr.view(-1, indptr.shape[-1])
+    flat = empty((1, indptr.numel()), indptr, index_dtype(count))
+    is_valid = kernels.copy_checked(indptr.view(1, -1), [count + 1], flat)
+    if indptr.ndim == 1:
+        is_valid = (
+            is_valid and int(flat[0, 0]) == 0 and int(flat[0, -1]) == count and kernels.ordering(flat) != UNSORTED
+        )
+    else:
+        is_valid = is_valid and not (
+            (items[:, 0] != 0).any() or (items[:, -1].long() != count).any() or (items[:, 1:] < items[:, :-1]).any()
+        )
+    if not is_valid:
+        _refuse_pointers(indptr.long(), count)
+    return flat[0] if indptr.ndim == 1 else offsets_of(items.diff().flatten()).to(index_dtype(count * len(items)))
+
+
+@structural
+def _expanded(indptr: Tensor, indices: Tensor, grid: tuple[int, ...], block: Blocksize, axis: int) -> Pattern:
+    """The pattern of compressed arrays. It keeps their order, with the compressed dimension before the other."""
+    pointers, kernels = _flat_pointers(unwrapped(indptr).contiguous(), indices.shape[-1]), backend(indices)
+    dims = [*range(len(grid) - 2), len(grid) + axis, len(grid) - 3 - axis]  # a swap, and so its own inverse
+    stored, indices = [grid[dim] for dim in dims], unwrapped(indices).reshape(1, -1)
+    coords = empty((len(grid), indices.shape[1]), indices, index_dtype(max(grid)))
+    if len(grid) == 2:
+        kernels.expand_ranges(None, pointers, coords[0])
+    else:
+        unravel(kernels.expand_ranges(None, pointers)[0], stored[:-1], coords[:-1])
+    if not kernels.copy_checked(indices, stored[-1:], coords[-1:]):
+        checked_indices(torch.cat([coords[:-1].long(), indices])[dims], grid)  # raises, naming the entry
+    pattern = trusted_pattern(coords, stored, block and (block[axis], block[-3 - axis]))
+    pattern._plans().know_row_pointers(pattern._key(range(len(grid) - 1)), pointers)
+    return pattern if axis == -2 else pattern._permuted(dims)
+
+
+def _flat_sparse_dim(
+    sizes: tuple[int, ...], dense_shape: tuple[int, ...], lines: int, block: Blocksize, axis: int
+) -> int:
     """How many of `sizes` are sparse, for one `indptr` over a whole batch."""
     whole = len(sizes) - len(dense_shape)
-    if whole >= 2 and sizes[whole:] == dense_shape:
-        if not dense_shape or math.prod(sizes[: whole - 2]) * sizes[whole + axis] == lines * (block[axis] if block else 1):
-            return whole
-    return max(len(sizes), 2)
+    if whole < 2 or sizes[whole:] != dense_shape:
+        return max(len(sizes), 2)
+    fits = math.prod(sizes[: whole - 2]) * sizes[whole + axis] == lines * (block[axis] if block else 1)
+    return whole if fits else len(sizes)
 
 
 @untraced
@@ -106,7 +144,10 @@ def _from_compressed(indptr: Any, indices: Any, values: Any, shape: Any, block: 
     indices, values = _beside(indices, values, "indices")
     indptr, _ = _beside(indptr, indices, "indptr")
     if min(indptr.ndim, indices.ndim) < 1 or indptr.shape[:-1] != indices.shape[:-1] or not indptr.shape[-1]:
-        raise ValueError(f"indptr and indices must be (*batch, lines + 1) and (*batch, n), not {tuple(indptr.shape)} and {tuple(indices.shape)}")
+        raise ValueError(
+            f"indptr and indices must be (*batch, lines + 1) and (*batch, n), "
+            f"not {tuple(indptr.shape)} and {tuple(indices.shape)}"
+        )
     values = _per_entry(values, indices.shape, block or (), indices)
     batch, lines, dense_shape = tuple(indptr.shape[:-1]), indptr.shape[-1] - 1, tuple(values.shape[3 if block else 1 :])
     if shape is None:
@@ -117,20 +158,19 @@ def _from_compressed(indptr: Any, indices: Any, values: Any, shape: Any, block: 
     grid = grid_of(shape, block)
     outer = (*grid[:-2], grid[axis])
     if (outer != (*batch, lines)) if batch else (math.prod(outer) != lines):
-        raise ValueError(f"indptr of shape {tuple(indptr.shape)} does not fit shape {shape}: it needs one more than {outer} lines")
-    coords = _expanded(indptr, indices, outer)
-    if axis == -2:
-        return SparseTensor(Pattern(coords, shape, block), values)
-    try:
-        by_columns = Pattern(coords, (*shape[:-2], shape[-1], shape[-2]), block and block[::-1])
-    except IndexError:
-        Pattern(coords[[*range(sparse_dim - 2), -1, -2]], shape, block)  # fails too, naming the entry as the caller sees it
-        raise
-    return SparseTensor(by_columns._permuted([*range(sparse_dim - 2), sparse_dim - 1, sparse_dim - 2]), values)
+        raise ValueError(
+            f"indptr of shape {tuple(indptr.shape)} does not fit shape {shape}: it needs one more than {outer} lines"
+        )
+    return SparseTensor(_expanded(indptr, indices, grid, block, axis), values)
 
 
 def from_csr(
-    indptr: Any, indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, blocksize: Sequence[int] | None = None
+    indptr: Any,
+    indices: Any,
+    values: Any = None,
+    shape: Sequence[int] | None = None,
+    *,
+    blocksize: Sequence[int] | None = None,
 ) -> SparseTensor:
     """A sparse tensor from compressed rows. Columns may be unsorted and may repeat.
 
@@ -141,7 +181,12 @@ def from_csr(
 
 
 def from_csc(
-    indptr: Any, indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, blocksize: Sequence[int] | None = None
+    indptr: Any,
+    indices: Any,
+    values: Any = None,
+    shape: Sequence[int] | None = None,
+    *,
+    blocksize: Sequence[int] | None = None,
 ) -> SparseTensor:
     """A sparse tensor from compressed columns; see `from_csr`."""
     return _from_compressed(indptr, indices, values, shape, as_blocksize(blocksize), -1)

@@ -21,7 +21,9 @@ def _nonzero(x: Tensor, split: int, block: Blocksize) -> Pattern:
     x, grid, (height, width) = unwrapped(x), grid_of(x.shape[:split], block), block or (1, 1)
     if x.numel():
         kernels = backend(x)
-        coords = kernels.nonzero(kernels.contiguous(x), grid or (1,), height, width * math.prod(x.shape[split:]))[:split]
+        coords = kernels.nonzero(kernels.contiguous(x), grid or (1,), height, width * math.prod(x.shape[split:]))[
+            :split
+        ]
     else:
         coords = x.new_empty(split, 0)
     return trusted_pattern(coords, grid, block, increasing=True)
@@ -29,7 +31,7 @@ def _nonzero(x: Tensor, split: int, block: Blocksize) -> Pattern:
 
 def from_dense(x: Tensor, *, dense_dim: int = 0, blocksize: Sequence[int] | None = None) -> SparseTensor:
     """The entries, or blocks, of `x` in which any element is not zero (NaN counts), coalesced."""
-    check_dense(x, "x", getattr(x, "device", None))  # type: ignore[arg-type]
+    check_dense(x, "x")
     if not isinstance(dense_dim, int) or not 0 <= dense_dim <= x.ndim:
         raise ValueError(f"dense_dim must be from 0 to {x.ndim} for shape {tuple(x.shape)}, not {dense_dim!r}")
     x, split, block = contiguous(x), x.ndim - dense_dim, as_blocksize(blocksize)

@@ -25,7 +25,9 @@ def from_torch(tensor: Tensor) -> SparseTensor:
             return from_coo(tensor.indices(), tensor.values(), tensor.shape)
         return A
     by_rows, values = tensor.layout in (torch.sparse_csr, torch.sparse_bsr), tensor.values()
-    indptr, indices = (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
+    indptr, indices = (
+        (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
+    )
     block = values.shape[indices.ndim :][:2] if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
     return (from_csr if by_rows else from_csc)(indptr, indices, values, tensor.shape, blocksize=block)
 

@@ -23,12 +23,18 @@ def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0)
     """
     values = as_tensor(values, "values")
     if not 0 <= dense_dim < values.ndim:
-        raise ValueError(f"values of shape {tuple(values.shape)} need a dimension for the diagonal, besides {dense_dim} dense ones")
+        raise ValueError(
+            f"values of shape {tuple(values.shape)} need a dimension for the diagonal, besides {dense_dim} dense ones"
+        )
     split = values.ndim - dense_dim
     (*batch, length), dense_shape = values.shape[:split], values.shape[split:]
     sizes = (length, length) if shape is None else as_shape(shape)
     matrix = sizes if len(sizes) == 2 else sizes[len(batch) : len(batch) + 2]
-    if len(matrix) != 2 or min(matrix) != length or sizes not in (matrix, (*batch, *matrix), (*batch, *matrix, *dense_shape)):
+    if (
+        len(matrix) != 2
+        or min(matrix) != length
+        or sizes not in (matrix, (*batch, *matrix), (*batch, *matrix, *dense_shape))
+    ):
         raise ValueError(f"values of shape {tuple(values.shape)} are not the diagonal of a tensor of shape {sizes}")
     return SparseTensor(diagonal_pattern((*batch, *matrix), values.device), values.flatten(0, split - 1))
 
@@ -42,7 +48,10 @@ def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, devic
 
 @structural
 def _random_pattern(grid: tuple[int, ...], nnz: int, block: Blocksize, generator: Any, device: torch.device) -> Pattern:
-    options, count = {"generator": generator, "device": device if generator is None else generator.device}, math.prod(grid)
+    options, count = (
+        {"generator": generator, "device": device if generator is None else generator.device},
+        math.prod(grid),
+    )
     require_room(f"a tensor with {nnz:,} entries", 8 * nnz * len(grid), device)
     if count <= 4 * nnz:
         coords: Tensor = unravel(torch.randperm(count, **options)[:nnz].sort().values, grid)

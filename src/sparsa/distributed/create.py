@@ -32,7 +32,7 @@ def _check(A: Any, group: Group, is_whole: bool) -> None:
         description = f"a {A.dtype} tensor of shape ({shape}){split} on {A.device.type}"
     require_agreement(description, group)
     if not isinstance(A, SparseTensor):
-        check_dense(A, "what is sharded, unless it is a SparseTensor,", getattr(A, "device", None))
+        check_dense(A, "what is sharded, unless it is a SparseTensor,")
     if A.sparse_dim != 2 if isinstance(A, SparseTensor) else A.ndim == 0:
         raise ValueError(f"only a matrix has rows to shard, not {description}: join a batch with block_diag")
 

@@ -58,9 +58,12 @@ class _Start(Function):
         ctx.transfer, (sent, received, group) = transfer, transfer.route
         out, size = rows.new_empty(sum(received), *rows.shape[1:]), math.prod(rows.shape[1:]) * rows.itemsize
         source = rows.new_empty(rows.shape).copy_(rows) if rows.is_conj() or not rows.is_contiguous() else rows
-        buffers = [x.as_strided((x.numel(),), (1,)).view(torch.uint8) for x in (out, source)]  # bytes suit every backend
+        buffers = [
+            x.as_strided((x.numel(),), (1,)).view(torch.uint8) for x in (out, source)
+        ]  # bytes suit every backend
         splits = [[count * size for count in counts] for counts in (received, sent)]
-        transfer.in_flight.append((dist.all_to_all_single(*buffers, *splits, group, async_op=True), out))
+        work = dist.all_to_all_single(buffers[0], buffers[1], splits[0], splits[1], group, async_op=True)
+        transfer.in_flight.append((work, out))
         return rows.new_empty(0)
 
     @staticmethod

@@ -16,7 +16,6 @@ from sparsa.entries import wrap
 from sparsa.ops.structure import IndexMap, index_map
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum
-from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural
 
 
@@ -26,7 +25,8 @@ class Part(NamedTuple):
     pattern: Pattern
     entries: IndexMap
 
-    def of(self, values: Tensor | None) -> SparseTensor | Pattern:
+    def of(self, values: Tensor | None) -> Any:
+        """The tensor with its share of `values`, or else the pattern."""
         return self.pattern if values is None else wrap(self.pattern, gather(values, *self.entries))
 
 

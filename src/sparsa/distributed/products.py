@@ -35,7 +35,9 @@ def sampled(plan: Plan, x: Tensor, y: Tensor) -> Tensor:
     return out.index_add_(0, far.entries.coords[0], local_sddmm(far.pattern, x[plan.boundary], halo().T).values)
 
 
-def attention(plan: Plan, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+def attention(
+    plan: Plan, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any
+) -> Tensor:
     """A softmax needs its whole row, so it is the rows with no halo that go first."""
     (inner, outer), halo_k, halo_v = plan.by_rows, plan.fetch(k), plan.fetch(v)
     inner_bias, outer_bias = (None if bias is None else gather(bias, *part.entries) for part in (inner, outer))

@@ -51,7 +51,9 @@ def require_agreement(description: str, group: Group) -> None:
     descriptions = from_each_rank(description, group)
     for rank, other in enumerate(descriptions):
         if other != descriptions[0]:
-            raise ValueError(f"the ranks disagree on what to shard: rank 0 has {descriptions[0]}, but rank {rank} has {other}")
+            raise ValueError(
+                f"the ranks disagree on what to shard: rank 0 has {descriptions[0]}, but rank {rank} has {other}"
+            )
 
 
 def sharded_by_row(local: Tensor, count: int, mesh: DeviceMesh) -> DTensor:
@@ -64,9 +66,13 @@ def sharded_by_row(local: Tensor, count: int, mesh: DeviceMesh) -> DTensor:
 def check_operand(x: Any, name: str, count: int, mesh: DeviceMesh, dim: int = 0) -> None:
     """Refuse anything but a `DTensor` on the ranks of `mesh`, with `count` along `dim`."""
     if not isinstance(x, DTensor):
-        raise TypeError(f"beside a sharded tensor, {name} must be a DTensor, not {type(x).__name__}: see distributed.shard")
+        raise TypeError(
+            f"beside a sharded tensor, {name} must be a DTensor, not {type(x).__name__}: see distributed.shard"
+        )
     if x.device_mesh.mesh.tolist() != mesh.mesh.tolist():
-        raise ValueError(f"{name} is on ranks {x.device_mesh.mesh.tolist()}, but the sparse tensor is on {mesh.mesh.tolist()}")
+        raise ValueError(
+            f"{name} is on ranks {x.device_mesh.mesh.tolist()}, but the sparse tensor is on {mesh.mesh.tolist()}"
+        )
     if x.ndim <= dim or x.shape[dim] != count:
         raise ValueError(f"{name} must have size {count} in dimension {dim}, but has shape {tuple(x.shape)}")
 

@@ -161,7 +161,10 @@ class _Transposed(Sharded):
 
 def from_entries(indices: Tensor, values: Tensor, shape: Sequence[int], mesh: DeviceMesh) -> ShardedTensor:
     """The matrix with the entries `(n, 2)` that the ranks hold between them, each moved to the owner of its row."""
-    own, (indices, values) = own_rows(shape[0], mesh), deliver(indices[:, 0], shape[0], mesh.get_group(), indices, values)
+    own, (indices, values) = (
+        own_rows(shape[0], mesh),
+        deliver(indices[:, 0], shape[0], mesh.get_group(), indices, values),
+    )
     indices[:, 0] -= own.start
     return ShardedTensor(ShardedPattern(Pattern(indices.T, (own.stop - own.start, shape[1])), shape[0], mesh), values)
 

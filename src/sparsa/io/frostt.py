@@ -22,7 +22,7 @@ def read(file: TextIO) -> SparseTensor:
     column = np.complex128 if dtype.is_complex else np.float64 if dtype.is_floating_point else np.int64
     sizes = facts["shape"] if facts else [2**63 - 1] * (len((first or "").split()) - 1)
     indices, (values,) = table.records(sizes, [column], None, first)
-    return note.restored(from_coo(indices.long(), values, facts and sizes), facts)
+    return note.restored(from_coo(indices.long(), values, sizes if facts else None), facts)
 
 
 def write(file: TextIO, A: SparseTensor) -> None:

@@ -21,8 +21,18 @@ _FIELDS: dict[str, list[type]] = {
     "complex": [np.float64, np.float64],
     "pattern": [],
 }
-_MIRRORS = {"general": None, "symmetric": torch.clone, "skew-symmetric": torch.neg, "hermitian": torch.conj_physical}
-_BANNER = {"object": ["matrix", "vector"], "format": ["coordinate", "array"], "field": [*_FIELDS], "symmetry": [*_MIRRORS]}
+_MIRRORS: dict[str, Any] = {
+    "general": None,
+    "symmetric": torch.clone,
+    "skew-symmetric": torch.neg,
+    "hermitian": torch.conj_physical,
+}
+_BANNER = {
+    "object": ["matrix", "vector"],
+    "format": ["coordinate", "array"],
+    "field": [*_FIELDS],
+    "symmetry": [*_MIRRORS],
+}
 
 
 def _banner(table: Table) -> list[str]:
@@ -31,7 +41,9 @@ def _banner(table: Table) -> list[str]:
         table.line, words = table.line + 1, text.lower().split()
     if len(words) != 5 or words[0].lstrip("%") != "matrixmarket":
         found = " ".join(words)[:60]
-        raise table.error(f"expected the banner '%%MatrixMarket matrix FORMAT FIELD SYMMETRY' in UTF-8 text, not {found!r}")
+        raise table.error(
+            f"expected the banner '%%MatrixMarket matrix FORMAT FIELD SYMMETRY' in UTF-8 text, not {found!r}"
+        )
     for word, (name, known) in zip(words[1:], _BANNER.items()):
         if word not in known:
             raise table.error(f"unknown {name} {word!r}: expected one of {', '.join(known)}")
@@ -67,7 +79,9 @@ def _mirrored(indices: Tensor, values: Tensor, shape: list[int], symmetry: str) 
             )
     if symmetry == "skew-symmetric" and values[rows == cols].any():
         raise ValueError("a skew-symmetric matrix has a zero diagonal, but this does not: check the banner on line 1")
-    return torch.cat([indices, indices[:, rows != cols].flip(0)], 1), torch.cat([values, _MIRRORS[symmetry](values[rows != cols])])  # type: ignore[misc]
+    return torch.cat([indices, indices[:, rows != cols].flip(0)], 1), torch.cat(
+        [values, _MIRRORS[symmetry](values[rows != cols])]
+    )
 
 
 def read(file: TextIO) -> SparseTensor:
@@ -82,10 +96,20 @@ def read(file: TextIO) -> SparseTensor:
     if layout == "coordinate":
         indices, columns = table.records(shape, _FIELDS[field], sizes[-1])
     else:
-        count = math.prod(shape) if symmetry == "general" else shape[0] * (shape[0] + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+        count = (
+            math.prod(shape)
+            if symmetry == "general"
+            else shape[0] * (shape[0] + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+        )
         _, columns = table.records([], _FIELDS[field], count)
         indices = _array_indices(shape, symmetry, count)
-    values = torch.complex(*columns) if field == "complex" else columns[0] if columns else torch.ones(sizes[-1], dtype=torch.float64)
+    values = (
+        torch.complex(*columns)
+        if field == "complex"
+        else columns[0]
+        if columns
+        else torch.ones(sizes[-1], dtype=torch.float64)
+    )
     if layout == "array":
         indices, values = indices[:, values != 0], values[values != 0]
     if symmetry != "general":

@@ -14,7 +14,13 @@ MARK = "sparsa "
 def flattened(A: SparseTensor) -> tuple[SparseTensor, str]:
     """`A` as single entries of a type that every format holds, and the note that restores it."""
     dtype = str(A.dtype).removeprefix("torch.")
-    note = {"version": FORMAT_VERSION, "shape": A.shape, "dtype": dtype, "dense_dim": A.dense_dim, "blocksize": A.blocksize}
+    note = {
+        "version": FORMAT_VERSION,
+        "shape": A.shape,
+        "dtype": dtype,
+        "dense_dim": A.dense_dim,
+        "blocksize": A.blocksize,
+    }
     A = A.with_blocksize(None).with_dense_dim(0)
     return A.float() if A.dtype in (torch.float16, torch.bfloat16) else A, MARK + json.dumps(note)
 

@@ -21,7 +21,9 @@ class _Arrays:
             raise ValueError(f"not a file from scipy.sparse.save_npz: it has no {name!r} array, only {self.names}")
         with self.archive.open(name + ".npy") as member:
             is_short = np.lib.format.read_magic(member) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0)(member)
+            shape, _, dtype = (
+                np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+            )(member)
             if math.prod(shape) * dtype.itemsize > self.archive.getinfo(name + ".npy").file_size:
                 raise ValueError(f"the header of {name!r} promises shape {shape}, which is more than the file holds")
             member.seek(0)
@@ -41,7 +43,11 @@ def read(file: BinaryIO) -> SparseTensor:
         arrays = _Arrays(archive)
         layout, shape, data = arrays["format"].astype(str).item(), arrays["shape"].tolist(), arrays["data"]
         if layout == "coo":
-            A = from_coo(arrays["coords"] if "coords" in arrays.names else [arrays["row"], arrays["col"]], copied_values(data), shape)
+            A = from_coo(
+                arrays["coords"] if "coords" in arrays.names else [arrays["row"], arrays["col"]],
+                copied_values(data),
+                shape,
+            )
         elif layout == "dia":
             A = _from_diagonals(data, arrays["offsets"], shape)
         elif layout in ("csr", "csc", "bsr"):

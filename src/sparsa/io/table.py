@@ -42,7 +42,9 @@ class Table:
     def _diagnose(self, lines: list[str], first: int, columns: Sequence[type]) -> ValueError:
         for number, words in self._numbered(lines, first):
             if len(words) != len(columns):
-                return self.error(f"expected {len(columns)} columns, but found {len(words)}: {' '.join(words)[:80]!r}", number)
+                return self.error(
+                    f"expected {len(columns)} columns, but found {len(words)}: {' '.join(words)[:80]!r}", number
+                )
             for word, column in zip(words, map(np.dtype, columns)):
                 try:
                     self._parse([word.translate(_FORTRAN_EXPONENTS)], column)
@@ -83,12 +85,23 @@ class Table:
         raise self._diagnose(lines, first, columns)
 
 
-def _first_fault(chunk: np.ndarray, sizes: Sequence[int], room: int | None, count: int | None) -> tuple[int, str] | None:
-    faults = [] if room is None or len(chunk) <= room else [(room, f"more entries than the {count} that the header promises")]
+def _first_fault(
+    chunk: np.ndarray, sizes: Sequence[int], room: int | None, count: int | None
+) -> tuple[int, str] | None:
+    faults = (
+        []
+        if room is None or len(chunk) <= room
+        else [(room, f"more entries than the {count} that the header promises")]
+    )
     for name, size in zip(chunk.dtype.names or (), sizes):
         for position in np.flatnonzero((chunk[name] < 1) | (chunk[name] > size))[:1]:
             index = chunk[name][position]
-            faults.append((int(position), f"index {index} is out of range: indices start at 1" + f" and end at {size}" * bool(index > 0)))
+            faults.append(
+                (
+                    int(position),
+                    f"index {index} is out of range: indices start at 1" + f" and end at {size}" * bool(index > 0),
+                )
+            )
     return min(faults, default=None)
 
 
@@ -97,4 +110,6 @@ def write_records(file: TextIO, A: SparseTensor, columns: Sequence[torch.Tensor]
     indices, template = A.indices + 1, " ".join(["%r"] * (A.sparse_dim + len(columns))) + "\n"
     columns = [column.long() if column.dtype == torch.bool else column for column in (*indices, *columns)]
     for start in range(0, A.nnz, 1 << 16):
-        file.write("".join(map(template.__mod__, zip(*(column[start : start + (1 << 16)].tolist() for column in columns)))))
+        file.write(
+            "".join(map(template.__mod__, zip(*(column[start : start + (1 << 16)].tolist() for column in columns))))
+        )

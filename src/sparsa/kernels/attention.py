@@ -18,7 +18,9 @@ def _packed(*tensors: Tensor | None) -> tuple:
     return tuple(None if tensor is None else packed(tensor) for tensor in tensors)
 
 
-def _require_fit(coords: Tensor, q: Tensor, k: Tensor, v: Tensor, rows: Key, cols: Key, *per_entry: Tensor | None) -> None:
+def _require_fit(
+    coords: Tensor, q: Tensor, k: Tensor, v: Tensor, rows: Key, cols: Key, *per_entry: Tensor | None
+) -> None:
     counts = rows[-1] * q[0].numel(), cols[-1] * k[0].numel(), cols[-1] * v[0].numel()
     each = coords.shape[1] * math.prod(q.shape[1:-2]) * math.prod(k.shape[1:-1])
     require_fit(coords, *zip((q, k, v), counts), *((tensor, each) for tensor in per_entry if tensor is not None))
@@ -30,7 +32,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The weighted sums, and the weight of each entry and head."""
     _require_fit(coords, q, k, v, rows, cols, bias, keep)
-    heads = Heads(*q.shape[1:], v.shape[2])
+    heads = Heads(q.shape[1], q.shape[2], v.shape[2])
     out = empty((len(q), heads.count, heads.value_width), q)
     weights = empty((coords.shape[1], heads.count), q, accumulator(q.dtype))
     backend(q).attention(plans_of(coords).rows(rows, cols), _packed(q, k, v, bias, keep), out, weights, heads, scale)
@@ -42,7 +44,7 @@ def attention_backward(
     coords: Tensor, rows: Key, cols: Key, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of `q`, `k`, `v` and the scores."""
-    heads, kernels, plans = Heads(*q.shape[1:], v.shape[2]), backend(q), plans_of(coords)
+    heads, kernels, plans = Heads(q.shape[1], q.shape[2], v.shape[2]), backend(q), plans_of(coords)
     q_grad, k_grad, v_grad, score_grad = (empty(like.shape, like) for like in (q, k, v, weights))
     operands = _packed(grad, k, v, keep, out, weights)
     kernels.attention_backward(plans.rows(rows, cols), operands, q_grad, score_grad, heads, scale)
@@ -71,5 +73,7 @@ def block_attention_backward(
     q_grad, k_grad, v_grad = (empty(like.shape, like) for like in (q, k, v))
     score_grad = empty((coords.shape[1] * wants_bias, q.shape[1], *k.shape[1:3]), statistics)
     operands, matrix = _packed(q, k, v, bias, keep, grad, out, statistics), plans_of(coords).matrix(rows, cols)
-    backend(q).block_attention_backward(matrix, operands, (q_grad, k_grad, v_grad, score_grad if wants_bias else None), scale)
+    backend(q).block_attention_backward(
+        matrix, operands, (q_grad, k_grad, v_grad, score_grad if wants_bias else None), scale
+    )
     return q_grad, k_grad, v_grad, score_grad

@@ -64,9 +64,10 @@ class Plans(Keeper):
 
 
 def _ids(plans: Plans, key: Key) -> Tensor:
-    coords, strides, dtype = plans.coords, key[:-1], index_dtype(key[-1])
+    coords, dtype = plans.coords, index_dtype(key[-1])
+    strides = [stride if stride < key[-1] else 0 for stride in key[:-1]]  # only a dimension of size 1 has so long a one
     ids = coords[strides.index(1)] if sum(strides) == 1 else backend(coords).linear(coords, strides, dtype)
-    if not plans.trusted and backend(ids).copy_checked(ids[None], key[-1:], ids.dtype) is None:
+    if not plans.trusted and not backend(ids).copy_checked(ids[None], key[-1:], empty((1, len(ids)), ids)):
         raise IndexError(f"a coordinate is outside its dimension of size {key[-1]}")
     return ids
 
@@ -103,5 +104,5 @@ def attach(coords: Tensor, distinct: bool = False) -> Tensor:
 
 
 def plans_of(coords: Tensor) -> Plans:
-    """The kept plans of `coords`. Coordinates from elsewhere, such as an exported program, are checked and planned anew."""
+    """The kept plans of `coords`. Those from elsewhere, such as an exported program, are checked and planned anew."""
     return getattr(coords, "sparsa_plans", None) or Plans(coords, trusted=False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import accumulator, empty, index_dtype, packed, require_fit, zeros
+from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype, packed, require_fit, zeros
 from sparsa.kernels.plans import Key, plans_of
 from sparsa.kernels.rows import UNSORTED, Sizes
 
@@ -49,18 +49,28 @@ class _Product(NamedTuple):
 @functools.lru_cache(1024)
 def _product(nnz: int, row_count: int, col_count: int, dims: tuple[int, ...]) -> _Product:
     width, channels, _, height, depth = sizes = Sizes(*dims)
-    counts = nnz * height * depth * channels, row_count * height * channels * width, col_count * depth * channels * width
+    counts = (
+        nnz * height * depth * channels,
+        row_count * height * channels * width,
+        col_count * depth * channels * width,
+    )
     return _Product(sizes, counts, height * depth > 1)
 
 
 def _checked(coords: Tensor, values: Tensor, left: Tensor, right: Tensor, rows: Key, cols: Key, dims: Any) -> _Product:
     product = _product(coords.shape[1], rows[-1], cols[-1], dims)
-    if (values.numel(), left.numel(), right.numel()) != product.counts or not values.device == left.device == right.device == coords.device:
+    if (
+        values.numel(),
+        left.numel(),
+        right.numel(),
+    ) != product.counts or not values.device == left.device == right.device == coords.device:
         require_fit(coords, *zip((values, left, right), product.counts))
     return product
 
 
-def spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
+def spmm(
+    values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]
+) -> Tensor:
     """`out[rows(e), r] = Σ values[e, r, c] * x[cols(e), c]`, for each channel and feature of `Sizes(*dims)`."""
     out, kernels = empty(shape, x), backend(x)
     sizes, counts, is_blocked = _checked(coords, values, out, x, rows, cols, dims)
@@ -78,7 +88,9 @@ def spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: 
     return out
 
 
-def sampled(a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
+def sampled(
+    a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]
+) -> Tensor:
     """`out[e, r, c] = a[rows(e), r] · b[cols(e), c]`, for each channel of `Sizes(*dims)`."""
     out, kernels = empty(shape, a), backend(a)
     sizes, counts, is_blocked = _checked(coords, out, a, b, rows, cols, dims)
@@ -111,14 +123,21 @@ def spgemm(
         plans_of(a_coords).matrix(a_rows, a_cols),
         plans_of(b_coords).matrix(b_rows, b_cols),
         plans_of(c_coords).matrix(c_rows, c_cols),
-        (packed(a.to(dtype)), packed(b.to(dtype)), out),
+        (packed(as_dtype(a, dtype)), packed(as_dtype(b, dtype)), out),
         is_complete,
     )
-    return out.to(a.dtype)
+    return as_dtype(out, a.dtype)
 
 
 def spmm_extreme(
-    values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, shape: Sequence[int], is_max: bool, wants_winners: bool
+    values: Tensor,
+    x: Tensor,
+    coords: Tensor,
+    rows: Key,
+    cols: Key,
+    shape: Sequence[int],
+    is_max: bool,
+    wants_winners: bool,
 ) -> tuple[Tensor, Tensor]:
     """The greatest or least `values[e] * x[cols(e)]` of each row, and the first entry that gives it, or -1."""
     out, kernels = empty(shape, x), backend(x)

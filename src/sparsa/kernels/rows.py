@@ -148,4 +148,6 @@ def cut(rows: Rows, limit: int, targets: Tensor | None = None) -> Pieces:
     ends = torch.cat([parts.new_zeros(1), parts[long_rows].cumsum(0)]).to(indptr.dtype)
     scratch = Rows(ends, None, None, int(ends[-1]), int(ends[-1]))
     rest = cut(scratch, limit, final[long_rows])
-    return Pieces(Rows(starts, rows.order, rows.cols, rows.nnz, rows.col_count), where, rest, final[owner[is_part]], owner)
+    return Pieces(
+        Rows(starts, rows.order, rows.cols, rows.nnz, rows.col_count), where, rest, final[owner[is_part]], owner
+    )

@@ -31,7 +31,13 @@ class SparseLinear(torch.nn.Module):
 
     mask: Tensor | None
 
-    def __init__(self, source: torch.nn.Linear | SparseTensor | Pattern, bias: bool = True, *, blocksize: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        source: torch.nn.Linear | SparseTensor | Pattern,
+        bias: bool = True,
+        *,
+        blocksize: Sequence[int] | None = None,
+    ) -> None:
         super().__init__()
         if not isinstance(source, (torch.nn.Linear, SparseTensor, Pattern)):
             raise TypeError(f"expected a torch.nn.Linear, a SparseTensor or a Pattern, not {type(source).__name__}")
@@ -41,14 +47,22 @@ class SparseLinear(torch.nn.Module):
             dense = source.weight_orig * source.weight_mask if hasattr(source, "weight_mask") else source.weight  # type: ignore[operator]
             weight, offsets = from_dense(dense.detach()), source.bias
         else:
-            if len(source.shape) != 2 or getattr(source, "dense_dim", 0):
-                raise ValueError(f"weights must be a sparse matrix (out_features, in_features), not of shape {tuple(source.shape)}")
+            if len(source.shape) != 2 or source.sparse_dim != 2:
+                raise ValueError(
+                    f"weights must be a sparse matrix (out_features, in_features), not of shape {tuple(source.shape)}"
+                )
             weight, bound = _initial_weight(source) if isinstance(source, Pattern) else (source.detach(), 0.0)
             offsets = weight.values.new_empty(weight.shape[0]).uniform_(-bound, bound) if bias else None
-        is_trained = weight.values != 0 if isinstance(source, SparseTensor) and weight.blocksize else torch.ones_like(weight.values, dtype=torch.bool)
+        is_trained = (
+            weight.values != 0
+            if isinstance(source, SparseTensor) and weight.blocksize
+            else torch.ones_like(weight.values, dtype=torch.bool)
+        )
         blocksize = blocksize or weight.blocksize
         self.weight = SparseParameter(weight.with_blocksize(blocksize))
-        self.register_buffer("mask", weight.with_values(is_trained).with_blocksize(blocksize).values if blocksize else None)
+        self.register_buffer(
+            "mask", weight.with_values(is_trained).with_blocksize(blocksize).values if blocksize else None
+        )
         self.bias = None if offsets is None else torch.nn.Parameter(offsets.detach().clone())
         self.out_features, self.in_features = weight.shape
         self.register_load_state_dict_pre_hook(_make_room)
@@ -66,5 +80,7 @@ class SparseLinear(torch.nn.Module):
 
 def _make_room(module: SparseLinear, state: dict[str, Any], prefix: str, *_: Any) -> None:
     if module.mask is not None and prefix + "mask" in state:
-        module.weight.load_state_dict({name: state.get(f"{prefix}weight.{name}", own) for name, own in module.weight.state_dict().items()})
+        module.weight.load_state_dict(
+            {name: state.get(f"{prefix}weight.{name}", own) for name, own in module.weight.state_dict().items()}
+        )
         take_shape(module.mask, module.weight.values.shape)

@@ -58,7 +58,10 @@ class SparseParameter(torch.nn.Module):
     def pattern(self) -> Pattern:
         """Where the entries are. It follows the buffers, which DDP and `load_state_dict` write to."""
         if torch.compiler.is_compiling():
-            assert_in_graph((self.indices == self._pattern._columns()).all(), "indices changed: call the module once outside torch.compile")
+            assert_in_graph(
+                (self.indices == self._pattern._columns()).all(),
+                "indices changed: call the module once outside torch.compile",
+            )
         elif self._seen != self._state():
             self._follow_buffers()
         return self._pattern
@@ -83,7 +86,9 @@ class SparseParameter(torch.nn.Module):
 
 def _make_room(module: SparseParameter, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Validate before anything is overwritten."""
-    header, indices, values = (state.get(prefix + name, getattr(module, name)) for name in ("header", "indices", "values"))
+    header, indices, values = (
+        state.get(prefix + name, getattr(module, name)) for name in ("header", "indices", "values")
+    )
     checked_values(_described(header, indices.to(values.device)), values)
     for own, loaded in ((module.header, header), (module.indices, indices), (module.values, values)):
         take_shape(own, loaded.shape)

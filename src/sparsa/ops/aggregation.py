@@ -11,15 +11,17 @@ from torch import Tensor
 from sparsa import primitives
 from sparsa.arguments import as_indices, broadcast
 from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
-from sparsa.kernels.memory import accumulator, as_dtype
+from sparsa.kernels.backends import backend
+from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype
 from sparsa.kernels.plans import Key
+from sparsa.kernels.rows import UNSORTED
 from sparsa.ops.layout import unblocked
 from sparsa.ops.operands import cached_on_shapes, check_dense_result, for_product, may_need_gradient
 from sparsa.ops.products import cached_labels, matmul, refuse_hybrid
 from sparsa.ops.reductions import reduction_name
 from sparsa.ops.shape import check_matrix, expand
-from sparsa.ops.structure import arange, by_position, expand_ranges, offsets_of
-from sparsa.pattern import Pattern, key_of, trusted_pattern
+from sparsa.ops.structure import by_position, offsets_of
+from sparsa.pattern import Pattern, key_of, shape_of, trusted_pattern
 from sparsa.primitives import gather, is_untracked, segment_count
 from sparsa.torch_internals import structural, unwrapped
 
@@ -93,14 +95,23 @@ def spmm(A: SparseTensor, X: Tensor, reduce: str = "sum") -> Tensor:
 
 
 @structural
-def _membership(sizes: Any, device: torch.device) -> Pattern:
+def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
     if not isinstance(sizes, Tensor):
-        sizes = [item.pattern.shape[-2] if isinstance(item, Entries) else item for item in sizes]
+        sizes = [
+            shape_of(item.pattern._grid, item.blocksize)[-2] if isinstance(item, Entries) else item for item in sizes
+        ]
     sizes = unwrapped(as_indices(sizes, "sizes")).to(device, torch.int64)
-    if sizes.ndim != 1 or (sizes < 0).any():
+    pointers = offsets_of(sizes.flatten())
+    if sizes.ndim != 1 or backend(pointers).ordering(pointers[None]) == UNSORTED:
         raise ValueError("sizes must be a list of node counts, none of them negative, or of graphs")
-    graphs, nodes = expand_ranges(offsets_of(sizes)[:-1], sizes)
-    return trusted_pattern(torch.stack([graphs, arange(len(nodes), nodes)]), (len(sizes), len(nodes)), increasing=True)
+    if (total := int(pointers[-1])) != nodes:
+        raise ValueError(f"the graphs have {total} nodes in all, but X has {nodes} rows")
+    coords = empty((2, nodes), pointers, index_dtype(max(len(sizes), nodes)))
+    backend(pointers).expand_ranges(None, pointers, coords[0])
+    torch.arange(nodes, out=coords[1])
+    pattern = trusted_pattern(coords, (len(sizes), nodes), increasing=True)
+    pattern._plans().know_row_pointers(pattern._key([0]), as_dtype(pointers, index_dtype(nodes)))
+    return pattern
 
 
 def pool(X: Tensor, sizes: Sequence[int] | Sequence[SparseTensor] | Tensor, reduce: str = "mean") -> Tensor:
@@ -108,8 +119,8 @@ def pool(X: Tensor, sizes: Sequence[int] | Sequence[SparseTensor] | Tensor, redu
 
     `sizes` holds the number of nodes in each graph, or the graphs themselves.
     """
-    check_dense(X, "X", getattr(X, "device", None))  # type: ignore[arg-type]
-    pattern = _membership(sizes, X.device)
-    if X.ndim == 0 or X.shape[-min(X.ndim, 2)] != pattern.nnz:
-        raise ValueError(f"the graphs have {pattern.nnz} nodes in all, but X has shape {tuple(X.shape)}")
+    check_dense(X, "X")
+    if X.ndim == 0:
+        raise ValueError("X needs a row for each node, but is a scalar")
+    pattern = _membership(sizes, X.shape[-min(X.ndim, 2)], X.device)
     return spmm(wrap(pattern, X.new_ones(pattern.nnz)), X, reduce)

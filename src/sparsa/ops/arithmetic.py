@@ -22,7 +22,7 @@ from sparsa.ops.operands import check_dense_result, promoted
 from sparsa.ops.sampling import values_at
 from sparsa.ops.shape import expand, with_shapes
 from sparsa.ops.sparse_contraction import contract_sparse
-from sparsa.ops.structure import IndexMap, arange, index_map, numbered, selected
+from sparsa.ops.structure import IndexMap, arange, index_map, numbered, selected, true_positions
 from sparsa.pattern import Pattern, key_of, trusted_pattern
 from sparsa.primitives import gather, merged_sum, segment_sum
 from sparsa.torch_internals import untraced, unwrapped
@@ -58,7 +58,7 @@ def _intersection(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     if b.nnz:
         backend(partners).move(arange(b.nnz, partners).to(partners.dtype), None, partners, b_slots, 1)
     partners = take(partners, a_slots)
-    shared = (partners >= 0).nonzero().flatten()
+    shared = true_positions(partners >= 0)
     return *selected(a, shared), index_map(take(partners, shared), b.nnz, distinct=True)
 
 
@@ -88,14 +88,16 @@ def _on_union(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTen
     A, B = map(coalesce, _of_one_shape(A, B))
     pattern, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
     if function in _SIGNS and A._values.shape[1:] == B._values.shape[1:] and A.dtype != torch.bool:
-        return wrap(pattern, merged_sum(A._values, B._values, a_slots.coords, b_slots.coords, a_slots.key, _SIGNS[function]))
+        return wrap(
+            pattern, merged_sum(A._values, B._values, a_slots.coords, b_slots.coords, a_slots.key, _SIGNS[function])
+        )
     return wrap(pattern, function(segment_sum(A.values, *a_slots), segment_sum(B.values, *b_slots)))
 
 
 @untraced
 def _on_intersection(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
-    A, B = _of_one_rank(A, B)
-    if A.pattern.shape != B.pattern.shape:
+    A, B = (A, B) if _are_alike(A, B) else _of_one_rank(A, B)
+    if A._pattern._grid != B._pattern._grid:
         return _broadcast_product(A, B)
     A, B = coalesce(A), coalesce(B)
     pattern, from_a, from_b = A.pattern._derive(_intersection, others=[B.pattern])
@@ -140,18 +142,27 @@ def _check_operands(a: Any, b: Any) -> None:
     check_sparse(a if isinstance(a, Entries) else b)
 
 
+def _sparse_first(a: Any, b: Any) -> tuple[SparseTensor, Any]:
+    first: Any = a if isinstance(a, Entries) else b
+    return first, b if first is a else a
+
+
 def _linear(a: Any, b: Any, function: Callable, symbol: str) -> Any:
     _check_operands(a, b)
     if isinstance(a, Entries) and isinstance(b, Entries):
         return _combined(a, b, function, is_linear=True)
-    A, other = (a, b) if isinstance(a, Entries) else (b, a)
+    A, other = _sparse_first(a, b)
     if isinstance(other, Tensor) and (other.ndim or not A.ndim):
         check_dense(other, "the dense operand", A.device)
-        check_dense_result(broadcast(A.shape, other.shape), f"write A.to_dense() {symbol} x", A, other, limit=_LARGE_SUM)
+        check_dense_result(
+            broadcast(A.shape, other.shape), f"write A.to_dense() {symbol} x", A, other, limit=_LARGE_SUM
+        )
         return function(to_dense(A), other) if A is a else function(other, to_dense(A))
     if other != 0:
         raise fills_in(f"A {symbol} {other}")
-    return _on_entries(A, other, lambda values, zero: function(values, zero) if A is a else function(zero, values), True)
+    return _on_entries(
+        A, other, lambda values, zero: function(values, zero) if A is a else function(zero, values), True
+    )
 
 
 @operation
@@ -171,14 +182,16 @@ def mul(a: Any, b: Any) -> SparseTensor:
     """The product of each pair of elements. Scaling by a number or a dense tensor keeps the entries as they are."""
     _check_operands(a, b)
     if not (isinstance(a, Entries) and isinstance(b, Entries)):
-        return _on_entries(*((a, b) if isinstance(a, Entries) else (b, a)), operator.mul, is_linear=True)  # type: ignore[call-arg]
+        return _on_entries(*_sparse_first(a, b), operator.mul, is_linear=True)
     return _combined(a, b, operator.mul, _on_intersection)
 
 
 def _broadcast_product(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     """A contraction over nothing, which pairs the entries up without expanding either operand."""
     shape = broadcast(A.pattern.shape, B.pattern.shape)
-    labels = [tuple([d if X.shape[d] == shape[d] else (side, d) for d in range(len(shape))]) for side, X in enumerate((A, B))]
+    labels = [
+        tuple([d if X.shape[d] == shape[d] else (side, d) for d in range(len(shape))]) for side, X in enumerate((A, B))
+    ]
     return contract_sparse(A, labels[0], B, labels[1], tuple(range(len(shape))))
 
 
@@ -199,7 +212,7 @@ def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor
     if isinstance(a, Entries) and isinstance(b, Entries):
         check_keeps_zero(what, lambda zero: function(zero, zero), a.values)
         return _combined(a, b, function)
-    A, other = (a, b) if isinstance(a, Entries) else (b, a)
+    A, other = _sparse_first(a, b)
     ordered = function if A is a else lambda values, other: function(other, values)
     plain = untraced(unwrapped)(other) if isinstance(other, Tensor) else other
     check_keeps_zero(what, lambda zero: ordered(zero, plain), A.values)

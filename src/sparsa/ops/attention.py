@@ -33,9 +33,13 @@ def _check_shapes(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _bias(A: SparseTensor, heads: int, dtype: torch.dtype) -> Tensor:
     if not (A.dtype == torch.bool or A.dtype.is_floating_point):
-        raise TypeError(f"a mask must be a Pattern, or hold bools or floats, not {A.dtype}: pass A.pattern for its positions")
+        raise TypeError(
+            f"a mask must be a Pattern, or hold bools or floats, not {A.dtype}: pass A.pattern for its positions"
+        )
     if tuple(A.dense_shape) not in ((), (1,), (heads,)):
-        raise ValueError(f"a mask may hold a value for each of the {heads} heads, not dense shape {tuple(A.dense_shape)}")
+        raise ValueError(
+            f"a mask may hold a value for each of the {heads} heads, not dense shape {tuple(A.dense_shape)}"
+        )
     values = A.values if A.dense_dim else A.values[..., None]
     if values.dtype == torch.bool:
         values = torch.zeros_like(values, dtype=dtype).masked_fill(~values, -math.inf)
@@ -51,7 +55,7 @@ def attention(
 
     Args:
         A: Read like torch's `attn_mask`: a `Pattern`; a bool tensor, whose `False` entries are left out; or a float
-            tensor, whose values are added to the scores. It may hold a value for each head. A repeat is a parallel edge.
+            tensor, whose values are added to the scores. It may hold one for each head. A repeat is a parallel edge.
         q: Queries, `(..., N, H, D)`.
         k: Keys, `(..., M, H, D)`.
         v: Values, `(..., M, H, Dv)`.
@@ -76,7 +80,7 @@ def attention(
     masks = [A] if isinstance(A, Entries) else []
     if bias is not None:
         masks.append(wrap(pattern, checked_values(pattern, bias)))
-    biases = [_bias(expand(mask, *shape, *mask.dense_shape), heads, accumulator(q.dtype)) for mask in masks]  # type: ignore[arg-type]
+    biases = [_bias(expand(mask, *shape, *mask.dense_shape), heads, accumulator(q.dtype)) for mask in masks]
     pattern, block = broadcast_pattern(pattern, shape), pattern._blocksize or ()
     rows, cols = (pattern._key([*range(len(batch)), dim]) for dim in (-2, -1))
     q, k, v = (
@@ -85,7 +89,11 @@ def attention(
     )
     keep = None
     if dropout_p:
-        keep = torch.nn.functional.dropout(q.new_ones(pattern.nnz, *block, heads, dtype=accumulator(q.dtype)), dropout_p)
+        keep = torch.nn.functional.dropout(
+            q.new_ones(pattern.nnz, *block, heads, dtype=accumulator(q.dtype)), dropout_p
+        )
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-    out = primitives.attention(q, k, v, sum(biases[1:], biases[0]) if biases else None, keep, pattern._coords, rows, cols, scale)
+    out = primitives.attention(
+        q, k, v, sum(biases[1:], biases[0]) if biases else None, keep, pattern._coords, rows, cols, scale
+    )
     return out.reshape(*shape[:-1], heads, v.shape[-1])

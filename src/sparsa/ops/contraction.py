@@ -54,7 +54,9 @@ def _arrangement(labels: Sequence, wanted: Sequence, shape: tuple[int, ...] | No
 class _Layout:
     """The labels and sizes of a sparse operand, with the inside of its blocks as two more dense dimensions."""
 
-    def __init__(self, axes: Labels, grid: Sequence[int], block: Blocksize, dense_shape: Sequence[int], labels: Labels) -> None:
+    def __init__(
+        self, axes: Labels, grid: Sequence[int], block: Blocksize, dense_shape: Sequence[int], labels: Labels
+    ) -> None:
         self.axes, self.grid, self.sparse = axes, grid, list(labels[: len(grid)])
         self.inside = {} if block is None else {label: ("inside", label) for label in self.sparse[-2:]}
         self.dense = [*self.inside.values(), *labels[len(grid) :]]
@@ -62,7 +64,9 @@ class _Layout:
 
     def split(self, labels: Labels) -> list:
         """`labels` with each blocked one followed by that of its inside."""
-        return [part for label in labels for part in ((label, self.inside[label]) if label in self.inside else (label,))]
+        return [
+            part for label in labels for part in ((label, self.inside[label]) if label in self.inside else (label,))
+        ]
 
     def add(self, labels: Labels, shape: Sequence[int]) -> tuple[list, tuple[int, ...] | None]:
         """Take in a dense operand: its split labels, and its split shape if that differs."""
@@ -86,7 +90,14 @@ class _Layout:
         rows, cols = ([label for label in side if label in self.sparse] for side in (left, right))
         width, channel_count, *block = (math.prod(self.shape(part)) for part in (features, channels, height, depth))
         dims = width, channel_count, int(trailing), *block
-        return rows + height + inner, cols + depth + inner, dims, self.key(rows), self.key(cols), height + depth + channels
+        return (
+            rows + height + inner,
+            cols + depth + inner,
+            dims,
+            self.key(rows),
+            self.key(cols),
+            height + depth + channels,
+        )
 
 
 class Product(NamedTuple):
@@ -150,7 +161,9 @@ def contract_to_hybrid(
     kept, matched = ([label for label in labels if label in sparse] for labels in (out_labels, x_labels))
     outer, inner = A.pattern._derive(_by_occupied, tuple(map(sparse.index, kept)), tuple(map(sparse.index, matched)))
     dense = [label for label in out_labels if label not in sparse]
-    values = contract(wrap(inner, A.values), ("occupied", *matched, *a_labels[len(sparse) :]), x, x_labels, ("occupied", *dense))
+    values = contract(
+        wrap(inner, A.values), ("occupied", *matched, *a_labels[len(sparse) :]), x, x_labels, ("occupied", *dense)
+    )
     return wrap(outer, values), (*kept, *dense)
 
 
@@ -165,14 +178,25 @@ def _sample_recipe(
     present = [label for label in layout.dense if label in value_order]
     shape = tuple([layout.sizes[label] if label in present else 1 for label in layout.dense])
     x, y = (_arrangement(*parts) for parts in ((x_split, x_order, x_view), (y_split, y_order, y_view)))
-    return x, y, (rows, cols, dims), layout.shape(value_order), _arrangement(["entry", *value_order], ["entry", *present]), shape
+    return (
+        x,
+        y,
+        (rows, cols, dims),
+        layout.shape(value_order),
+        _arrangement(["entry", *value_order], ["entry", *present]),
+        shape,
+    )
 
 
 def sample(pattern: Pattern, labels: Labels, x: Tensor, x_labels: Labels, y: Tensor, y_labels: Labels) -> Tensor:
     """`Σ x * y` at each entry of `pattern`, as values. Labels past the pattern's are dense; unknown ones get size 1."""
     view = pattern._axes, pattern._grid, pattern._blocksize
-    left, right, arguments, computed, result, shape = _sample_recipe(*view, labels, x.shape, x_labels, y.shape, y_labels)
+    left, right, arguments, computed, result, shape = _sample_recipe(
+        *view, labels, x.shape, x_labels, y.shape, y_labels
+    )
     x, y = x if left is None else left(x), y if right is None else right(y)
     if result is None:
         return primitives.sampled(x, y, pattern._coords, *arguments, (pattern.nnz, *shape))
-    return result(primitives.sampled(x, y, pattern._coords, *arguments, (pattern.nnz, *computed))).reshape(pattern.nnz, *shape)
+    return result(primitives.sampled(x, y, pattern._coords, *arguments, (pattern.nnz, *computed))).reshape(
+        pattern.nnz, *shape
+    )

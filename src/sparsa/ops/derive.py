@@ -10,12 +10,13 @@ from torch import Tensor
 
 from sparsa.arguments import as_indices, as_shape, as_tensor
 from sparsa.entries import checked_values, operation, wrap
+from sparsa.kernels.memory import index_dtype
 from sparsa.ops.layout import unblocked, without_repeats
 from sparsa.ops.operands import cast
-from sparsa.ops.structure import IndexMap, selected
+from sparsa.ops.structure import IndexMap, selected, true_positions
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import untraced, parse_to, structural, unwrapped
+from sparsa.torch_internals import parse_to, structural, untraced, unwrapped
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -73,10 +74,14 @@ def _choose(pattern: Pattern, which: Any) -> tuple[Pattern, IndexMap]:
         return selected(pattern, steps.start + steps.step * torch.arange(len(steps), device=pattern.device))
     which = unwrapped(as_tensor(which, "the selection")).to(pattern.device)
     if which.ndim > 1 or (which.dtype == torch.bool and which.shape != (pattern.nnz,)):
-        raise IndexError(f"expected a mask of shape ({pattern.nnz},) or a list of positions, not shape {tuple(which.shape)}")
+        raise IndexError(
+            f"expected a mask of shape ({pattern.nnz},) or a list of positions, not shape {tuple(which.shape)}"
+        )
     if which.dtype == torch.bool:
-        return selected(pattern, which.nonzero().flatten())
-    return selected(pattern, checked_positions(which, pattern.nnz, f"{pattern.nnz} entries", pattern.device).flatten(), False)
+        return selected(pattern, true_positions(which))
+    return selected(
+        pattern, checked_positions(which, pattern.nnz, f"{pattern.nnz} entries", pattern.device).flatten(), False
+    )
 
 
 @operation
@@ -115,7 +120,7 @@ def _new_split(A: SparseTensor, shape: tuple[int, ...], sparse_dim: int | None) 
 @operation
 @untraced
 def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int | None = None) -> SparseTensor:
-    """A tensor like `A` with no entries. Unless told otherwise, it keeps the shape and the number of dense dimensions."""
+    """A tensor like `A` with no entries. By default it keeps the shape and the number of dense dimensions."""
     shape = as_shape(A.shape if shape is None else shape)
     split = _new_split(A, shape, sparse_dim)
     pattern = _empty_pattern(A.pattern, shape[:split])
@@ -124,7 +129,9 @@ def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int
 
 @structural
 def _widened(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
-    return trusted_pattern(pattern._columns(), grid, pattern._blocksize)
+    if index_dtype(max(grid, default=0)) != pattern._coords.dtype:
+        return trusted_pattern(pattern._columns(), grid, pattern._blocksize)
+    return object.__new__(Pattern)._set(pattern._coords, pattern._axes, grid, pattern._blocksize, pattern._increasing)
 
 
 @operation

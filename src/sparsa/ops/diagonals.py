@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,7 @@ def _rows(x: Any, part: slice, dim: int) -> Any:
 def _checked(name: str, *operands: Any) -> tuple[tuple[int, ...], list[Labels]]:
     """The shape of the diagonal, and the batch labels of each operand."""
     refuse_hybrid(name, "a loop", *operands)
-    for left, right in zip(operands, operands[1:]):
+    for left, right in itertools.pairwise(operands):
         if min(left.ndim, right.ndim) < 2:
             raise ValueError(f"{name} needs matrices, not shapes {tuple(left.shape)} and {tuple(right.shape)}")
         matmul_labels(left.shape, right.shape)
@@ -72,10 +73,15 @@ def matmul_diag(a: Any, b: Any) -> Tensor:
 def _row_ranges(left: Pattern, right: Pattern, shape: tuple[int, ...]) -> list[slice]:
     """Runs of the diagonal that each pair up a bounded number of entries."""
     counts = [
-        pattern._plans().groups(pattern._key([*range(pattern.sparse_dim - 2), dim])).lengths.long().view(*pattern._grid[:-2], shape[-1])
+        pattern._plans()
+        .groups(pattern._key([*range(pattern.sparse_dim - 2), dim]))
+        .lengths.long()
+        .view(*pattern._grid[:-2], shape[-1])
         for pattern, dim in ((left, -2), (right, -1))
     ]
-    pairs = (counts[0] * counts[1]).reshape(math.prod(broadcast(*(count.shape[:-1] for count in counts))), shape[-1]).sum(0)
+    pairs = (
+        (counts[0] * counts[1]).reshape(math.prod(broadcast(*(count.shape[:-1] for count in counts))), shape[-1]).sum(0)
+    )
     stops = ((pairs.cumsum(0) - pairs) // _PAIRS_AT_ONCE).unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
     return [slice(start, stop) for start, stop in zip([0, *stops], stops)] or [slice(0, 0)]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-
 from sparsa.entries import Entries, check_dense, check_device, operation, wrap
 from sparsa.ops.arithmetic import mul
 from sparsa.ops.contraction import Labels, contract, contract_to_hybrid, sample
@@ -38,7 +37,11 @@ def _without_repeated_labels(x: Any, labels: Labels) -> Labelled:
 def _summed(x: Any, labels: Labels, kept: Labels, sparse: bool) -> Labelled:
     dims = [dim for dim, label in enumerate(labels) if label not in kept]
     if dims:
-        x = REDUCTIONS["sum"](x, dims, sparse=sparse, dtype=x.dtype) if isinstance(x, Entries) else x.sum(dims, dtype=x.dtype)
+        x = (
+            REDUCTIONS["sum"](x, dims, sparse=sparse, dtype=x.dtype)
+            if isinstance(x, Entries)
+            else x.sum(dims, dtype=x.dtype)
+        )
     return x, tuple([label for label in labels if label in kept])
 
 
@@ -58,7 +61,9 @@ def _run(step: Step, operands: list[Labelled]) -> Any:
         return contract_sparse(with_dense_dim(a, 0), a_labels, with_dense_dim(b, 0), b_labels, step.labels)
     if step.kind == "scaled":
         present = tuple([label for label in a_labels if label in b_labels])
-        return mul(a, dense_einsum(present, operands[1])[tuple([slice(None) if n in present else None for n in a_labels])])
+        return mul(
+            a, dense_einsum(present, operands[1])[tuple([slice(None) if n in present else None for n in a_labels])]
+        )
     if step.kind == "hybrid":
         return contract_to_hybrid(a, a_labels, b, b_labels, step.labels)[0]
     return contract(a, a_labels, b, b_labels, step.labels)
@@ -84,14 +89,14 @@ def einsum(equation: str, *operands: Any, sparse: bool | None = None) -> Any:
         raise ValueError("einsum needs at least one operand")
     for position, operand in enumerate(operands):
         if not isinstance(operand, Entries):
-            check_dense(operand, f"operand {position}", getattr(operand, "device", None))  # type: ignore[arg-type]
+            check_dense(operand, f"operand {position}")
         check_device(operands[0].device, operand.device)
     all_labels, out_labels, sizes = parse(equation, tuple([operand.shape for operand in operands]))
     labelled = [_without_repeated_labels(x, labels) for x, labels in zip(for_product(*operands), all_labels)]
     steps, is_sparse = plan(tuple([_describe(*operand) for operand in labelled]), out_labels, sizes, sparse)
     for step in steps:
-        result = _run(step, [labelled[n] for n in step.inputs]), step.labels
-        labelled = [*(operand for n, operand in enumerate(labelled) if n not in step.inputs), result]
+        made = _run(step, [labelled[n] for n in step.inputs]), step.labels
+        labelled = [*(operand for n, operand in enumerate(labelled) if n not in step.inputs), made]
     result, labels = _summed(*labelled[0], out_labels, is_sparse)
     if isinstance(result, Entries):
         if is_sparse:

@@ -56,23 +56,32 @@ def parse(equation: str, shapes: tuple[Sequence[int], ...]) -> tuple[tuple[Label
     for term, shape in zip(terms, shapes):
         for label, size in zip(term, shape):
             if (size != 1 and sizes.get(label, 1) not in (1, size)) or size != shape[term.index(label)]:
-                raise ValueError(f"{'...' if isinstance(label, int) else label!r} in {equation!r} has different sizes in shapes {[tuple(s) for s in shapes]}")
+                raise ValueError(
+                    f"{'...' if isinstance(label, int) else label!r} in {equation!r} has different sizes "
+                    f"in shapes {[tuple(s) for s in shapes]}"
+                )
             sizes[label] = sizes.get(label, 1) if size == 1 else size
     for label in out:
         if label not in sizes or out.count(label) > 1:
             raise ValueError(f"the result's {label!r} in {equation!r} must appear once there, and in some operand")
-    terms = [tuple(label if size == sizes[label] else (n, label) for label, size in zip(*pair)) for n, pair in enumerate(zip(terms, shapes))]
+    terms = [
+        tuple(label if size == sizes[label] else (n, label) for label, size in zip(*pair))
+        for n, pair in enumerate(zip(terms, shapes))
+    ]
     return tuple(terms), out, tuple({label: sizes.get(label, 1) for term in terms for label in term}.items())
 
 
 class _Simulation:
     """Follows a path, choosing the kind of each step and adding up its work and the memory it writes."""
 
-    def __init__(self, operands: Sequence[Operand], out: Labels, sizes: dict[Hashable, int], is_sparse: bool, path: Path) -> None:
+    def __init__(
+        self, operands: Sequence[Operand], out: Labels, sizes: dict[Hashable, int], is_sparse: bool, path: Path
+    ) -> None:
         self.live, self.out, self.sizes, self.is_sparse = dict(enumerate(operands)), out, sizes, is_sparse
         self.steps: list[Step] = []
         self.cost = 0.0
-        names, merged = list(self.live), {}  # a sampled step takes a third operand, which the path meets later
+        names = list(self.live)
+        merged: dict[Any, Any] = {}  # a sampled step takes a third operand, which the path meets later
         for name, pair in enumerate((pair for pair in path if len(pair) == 2), len(operands)):
             inputs = [names.pop(position) for position in sorted(pair, reverse=True)]
             names.append(name)
@@ -89,7 +98,10 @@ class _Simulation:
     def _needed(self, *inputs: int) -> Labels:
         """The labels of `inputs` that the result or another operand has, in the order of the result."""
         own = [label for name in inputs for label in self.live[name].labels]
-        later = [*self.out, *(label for name, operand in self.live.items() if name not in inputs for label in operand.labels)]
+        later = [
+            *self.out,
+            *(label for name, operand in self.live.items() if name not in inputs for label in operand.labels),
+        ]
         return tuple(label for label in dict.fromkeys(later) if label in own)
 
     def _options(self, first: int, second: int) -> Iterator[tuple[float, str, tuple[int, ...], Operand]]:
@@ -107,7 +119,12 @@ class _Simulation:
         work = a.nnz * self._count([label for label in both if label not in a.sparse])
         if b.sparse_dim is not None:
             work *= b.nnz / max(self._count(b.sparse), 1)
-            yield 8 * (work + a.nnz + b.nnz), "sparse", inputs, Operand(needed, len(needed), min(work, self._count(needed)))
+            yield (
+                8 * (work + a.nnz + b.nnz),
+                "sparse",
+                inputs,
+                Operand(needed, len(needed), min(work, self._count(needed))),
+            )
         elif set(a.labels) == set(needed):
             yield work, "scaled", inputs, a
         else:
@@ -115,13 +132,17 @@ class _Simulation:
             labels = kept + tuple(label for label in needed if label not in kept)
             if self.is_sparse or len(self.live) > 2:
                 yield work + a.nnz, "hybrid", inputs, Operand(labels, len(kept), min(a.nnz, self._count(kept)))
-            if not self.is_sparse or any(other.sparse_dim is not None for name, other in self.live.items() if name != first):
+            if not self.is_sparse or any(
+                other.sparse_dim is not None for name, other in self.live.items() if name != first
+            ):
                 yield work, "product", inputs, Operand(needed, None, 0)
 
     def _contract(self, name: int, *pair: int) -> tuple[int, ...]:
         def cost(option: tuple[float, str, tuple[int, ...], Operand]) -> float:
             work, _, _, result = option
-            return work + 2 * (1 if result.sparse_dim is None else result.nnz) * self._count(result.labels[len(result.sparse) :])
+            return work + 2 * (1 if result.sparse_dim is None else result.nnz) * self._count(
+                result.labels[len(result.sparse) :]
+            )
 
         best = min(self._options(*sorted(pair, key=lambda name: (self.live[name].sparse_dim is None, name))), key=cost)
         _, kind, inputs, result = best

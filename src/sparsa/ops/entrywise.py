@@ -34,7 +34,9 @@ def fills_in(what: str) -> SparseEfficiencyError:
 
 
 @structural
-def check_keeps_zero(what: str, function: Callable[[Tensor], Tensor], like: Tensor, shape: tuple[int, ...] = ()) -> None:
+def check_keeps_zero(
+    what: str, function: Callable[[Tensor], Tensor], like: Tensor, shape: tuple[int, ...] = ()
+) -> None:
     """Refuse a function that is not zero at zero."""
     if unwrapped(function(torch.zeros(shape, dtype=like.dtype, device=like.device))).any():
         raise fills_in(what)

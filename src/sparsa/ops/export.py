@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.entries import wrap
-from sparsa.kernels.memory import accumulator
+from sparsa.kernels.memory import accumulator, empty
 from sparsa.ops.indexing import unbind
 from sparsa.ops.layout import coalesce, unblocked, with_blocksize
 from sparsa.ops.operands import check_dense_result
@@ -24,17 +24,26 @@ if TYPE_CHECKING:
 
 
 @structural
-def _compressed(pattern: Pattern) -> tuple[Tensor, Tensor]:
-    indptr = pattern._plans().groups(pattern._key(range(pattern.sparse_dim - 1))).indptr
-    return indptr.to(torch.int64, copy=True), pattern._columns([-1])[0].to(torch.int64, copy=True)
+def _compressed(pattern: Pattern, narrowest: torch.dtype) -> list[Tensor]:
+    arrays = (
+        pattern._plans().groups(pattern._key(range(pattern.sparse_dim - 1))).indptr,
+        pattern._coords[pattern._axes[-1]],
+    )
+    dtype = torch.int64 if torch.int64 in (array.dtype for array in arrays) else narrowest
+    return [empty(array.shape, array, dtype).copy_(array) for array in arrays]
+
+
+def _csr(A: SparseTensor, narrowest: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    check_matrix(A, "a compressed layout")
+    check_dense_result(A.pattern._grid[:-1], "row pointers need that much; use A.indices and A.values", A)
+    A = coalesce(A)
+    indptr, indices = _compressed(A.pattern, narrowest)
+    return indptr, indices, A.values
 
 
 def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(indptr, indices, values)` with sorted, unique columns. A batch has one flat `indptr` over `batch × rows`."""
-    check_matrix(A, "a compressed layout")
-    check_dense_result(A.pattern._grid[:-1], "row pointers need that much; use A.indices and A.values", A)
-    A = coalesce(A)
-    return *_compressed(A.pattern), A.values
+    return _csr(A, torch.int64)
 
 
 def csc(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,16 +85,25 @@ def _batched_csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @untraced
-def to_torch(A: SparseTensor, layout: torch.layout = torch.sparse_coo, blocksize: Sequence[int] | None = None) -> Tensor:
+def to_torch(
+    A: SparseTensor, layout: torch.layout = torch.sparse_coo, blocksize: Sequence[int] | None = None
+) -> Tensor:
     """A torch.sparse tensor. In a compressed layout, the shorter items of a batch are padded with stored zeros."""
-    is_blocked, by_columns = layout in (torch.sparse_bsr, torch.sparse_bsc), layout in (torch.sparse_csc, torch.sparse_bsc)
+    is_blocked, by_columns = (
+        layout in (torch.sparse_bsr, torch.sparse_bsc),
+        layout in (torch.sparse_csc, torch.sparse_bsc),
+    )
     if not (is_blocked or by_columns or layout in (torch.sparse_coo, torch.sparse_csr)):
-        raise ValueError(f"layout must be one of torch's five sparse layouts, not {layout}: for a dense tensor use to_dense()")
+        raise ValueError(
+            f"layout must be one of torch's five sparse layouts, not {layout}: for a dense tensor use to_dense()"
+        )
     if is_blocked != (blocksize is not None or (is_blocked and A.blocksize is not None)):
         raise ValueError(f"{layout} needs a blocksize" if is_blocked else f"{layout} takes no blocksize")
     if layout == torch.sparse_coo:
         A = unblocked(A)
-        return torch.sparse_coo_tensor(A.indices, A.values, A.shape, is_coalesced=A.is_coalesced, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            A.indices, A.values, A.shape, is_coalesced=A.is_coalesced, check_invariants=False
+        )
     check_matrix(A, str(layout))
     A = with_blocksize(A, (A.blocksize if blocksize is None else blocksize) if is_blocked else None)
     indptr, indices, values = _batched_csr(matrix_transpose(A) if by_columns else A)
@@ -107,12 +125,15 @@ def to_scipy(A: SparseTensor) -> Any:
     import scipy.sparse
 
     if A.dense_dim or not A.sparse_dim:
-        raise ValueError(f"SciPy cannot hold a hybrid or a scalar of shape {tuple(A.shape)}: take one channel, as in A[..., 0]")
+        raise ValueError(
+            f"SciPy cannot hold a hybrid or a scalar of shape {tuple(A.shape)}: take one channel, as in A[..., 0]"
+        )
     if A.sparse_dim > 2:
         return [to_scipy(item) for item in unbind(A)]
     if A.sparse_dim == 1:
         return scipy.sparse.coo_array((as_numpy(A.values), tuple(as_numpy(A.indices))), shape=A.shape)
-    indptr, indices, values = map(as_numpy, csr(A))
+    *structure, stored = _csr(A, torch.int32)
+    (indptr, indices), values = (array.numpy(force=True) for array in structure), as_numpy(stored)
     return (scipy.sparse.bsr_array if A.blocksize else scipy.sparse.csr_array)((values, indices, indptr), shape=A.shape)
 
 
@@ -126,6 +147,8 @@ def to_jax(A: SparseTensor) -> Any:
     if max(A.shape, default=0) >= 2**31 and not jax.config.read("jax_enable_x64"):
         raise ValueError(f"shape {tuple(A.shape)} needs 64-bit indices: set jax_enable_x64")
     values = jax.numpy.asarray(as_numpy(A.values))
-    values = values.astype(str(A.dtype).removeprefix("torch.")) if A.dtype in (torch.float16, torch.bfloat16) else values
+    values = (
+        values.astype(str(A.dtype).removeprefix("torch.")) if A.dtype in (torch.float16, torch.bfloat16) else values
+    )
     parts = values, jax.numpy.asarray(as_numpy(A.indices.T))
     return BCOO(parts, shape=tuple(A.shape), indices_sorted=A.is_coalesced, unique_indices=A.is_coalesced)

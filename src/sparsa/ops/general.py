@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 def product_operands(a: Any, b: Any) -> Sequence[Any]:
     """Two sparse or dense operands, checked, in the type of their product."""
-    for name, operand, other in (("the first operand", a, b), ("the second operand", b, a)):
+    for name, operand in (("the first operand", a), ("the second operand", b)):
         if not isinstance(operand, Entries):
-            check_dense(operand, name, getattr(other if isinstance(other, (Entries, Tensor)) else operand, "device", None))  # type: ignore[arg-type]
+            check_dense(operand, name)
     check_device(a.device, b.device)
     return for_product(a, b)
 
@@ -89,7 +89,9 @@ def parse_dimension_numbers(dimension_numbers: Any, a_ndim: int, b_ndim: int) ->
     try:
         (contract_a, contract_b), (batch_a, batch_b) = dimension_numbers
     except (TypeError, ValueError):
-        raise ValueError(f"dimension_numbers must be ((contract_a, contract_b), (batch_a, batch_b)), not {dimension_numbers!r}") from None
+        raise ValueError(
+            f"dimension_numbers must be ((contract_a, contract_b), (batch_a, batch_b)), not {dimension_numbers!r}"
+        ) from None
     parts = [list(as_integers(part, "dimension numbers")) for part in (contract_a, contract_b, batch_a, batch_b)]
     for side, (name, ndim) in enumerate((("first", a_ndim), ("second", b_ndim))):
         seen = []
@@ -108,7 +110,9 @@ def parse_dimension_numbers(dimension_numbers: Any, a_ndim: int, b_ndim: int) ->
 
 
 @cached_on_shapes
-def dot_general_labels(a_shape: Sequence[int], b_shape: Sequence[int], dimension_numbers: Any) -> tuple[Labels, Labels, Labels]:
+def dot_general_labels(
+    a_shape: Sequence[int], b_shape: Sequence[int], dimension_numbers: Any
+) -> tuple[Labels, Labels, Labels]:
     """The labels of the operands and the result of `dot_general`."""
     contract_a, contract_b, batch_a, batch_b = parse_dimension_numbers(dimension_numbers, len(a_shape), len(b_shape))
     partners = dict(zip(contract_b + batch_b, contract_a + batch_a))
@@ -120,7 +124,11 @@ def dot_general_labels(a_shape: Sequence[int], b_shape: Sequence[int], dimension
             )
     b_labels = tuple([partners.get(axis, len(a_shape) + axis) for axis in range(len(b_shape))])
     free = [axis for axis in range(len(a_shape)) if axis not in contract_a + batch_a]
-    return tuple(range(len(a_shape))), b_labels, (*batch_a, *free, *[label for label in b_labels if label >= len(a_shape)])
+    return (
+        tuple(range(len(a_shape))),
+        b_labels,
+        (*batch_a, *free, *[label for label in b_labels if label >= len(a_shape)]),
+    )
 
 
 @operation

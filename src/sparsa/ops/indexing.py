@@ -51,7 +51,9 @@ def normalised(index: Any, shape: torch.Size, device: torch.device) -> list[Any]
     used = sum(item.ndim if mask else item is not None and item is not Ellipsis for item, mask in zip(items, is_mask))
     ellipses = sum(item is Ellipsis for item in items)
     if used > len(shape) or ellipses > 1:
-        raise IndexError(f"too many indices for shape {tuple(shape)}" if ellipses < 2 else "an index can hold ... only once")
+        raise IndexError(
+            f"too many indices for shape {tuple(shape)}" if ellipses < 2 else "an index can hold ... only once"
+        )
     result: list[Any] = []
     dim = 0
     for item, mask in zip([*items, *[Ellipsis] * (1 - ellipses)], [*is_mask, False]):
@@ -62,7 +64,9 @@ def normalised(index: Any, shape: torch.Size, device: torch.device) -> list[Any]
             found: list[Any] = [range(size) for size in shape[dim : dim + len(shape) - used]]
         elif mask:
             if item.shape != shape[dim : dim + item.ndim]:
-                raise IndexError(f"a mask of shape {tuple(item.shape)} does not fit shape {tuple(shape)} at dimension {dim}")
+                raise IndexError(
+                    f"a mask of shape {tuple(item.shape)} does not fit shape {tuple(shape)} at dimension {dim}"
+                )
             found = list(item.to(device).nonzero().T.contiguous())
         elif isinstance(item, slice):
             found = [range(shape[dim])[item]]
@@ -78,7 +82,7 @@ def normalised(index: Any, shape: torch.Size, device: torch.device) -> list[Any]
 
 
 def _sorted_ids(plans: Plans, key: Key) -> tuple[Tensor, Tensor | None]:
-    return (plans.ids(key), None) if plans.ordering(key) != UNSORTED else tuple(plans.ids(key).sort(stable=True))
+    return (plans.ids(key), None) if plans.ordering(key) != UNSORTED else plans.ids(key).sort(stable=True)
 
 
 def _slots(plans: Plans, key: Key, low: Any, high: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -118,7 +122,8 @@ def _simplest(steps: range) -> range:
 
 @structural
 def _narrowed(pattern: Pattern, items: list[int | range]) -> tuple[Pattern, slice | IndexMap]:
-    cut, kept, dims, entries = {}, {}, [], None
+    cut: dict[int, range] = {}
+    kept, dims, entries = {}, list[int](), None
     for axis, dim in enumerate(sorted(range(len(items)), key=pattern._axes.__getitem__)):
         item = items[dim]
         steps = range(item, item + 1) if isinstance(item, int) else _simplest(item)
@@ -196,7 +201,9 @@ def _basic(A: SparseTensor, items: list[int | range]) -> SparseTensor:
             values = values.select(dim, item)
         elif item != range(values.shape[dim]):
             forward = item if item.step > 0 else item[::-1]
-            values = values[(slice(None),) * dim + (slice(forward.start, max(forward.stop, forward.start), forward.step),)]
+            values = values[
+                (slice(None),) * dim + (slice(forward.start, max(forward.stop, forward.start), forward.step),)
+            ]
             values = values if item.step > 0 else values.flip(dim)
     return wrap(pattern, values)
 
@@ -207,7 +214,7 @@ def _advanced(A: SparseTensor, items: list[Tensor | None]) -> SparseTensor:
     arrays = [item for item in items if item is not None]
     is_adjacent = dims[-1] - dims[0] < len(dims)
     if dims[0] >= A.sparse_dim and is_adjacent:
-        leading = (slice(None),) * (A.values.ndim - A.ndim + dims[0])
+        leading: tuple = (slice(None),) * (A.values.ndim - A.ndim + dims[0])
         return wrap(A.pattern, A.values[(*leading, *arrays)])
     A = with_dense_dim(A, min(A.dense_dim, A.ndim - dims[-1] - 1))
     A = unblocked(A) if dims[-1] >= A.sparse_dim - 2 else A
@@ -219,7 +226,11 @@ def _along_one_dimension(A: SparseTensor, index: Any) -> SparseTensor | None:
     """`A[:, ..., item]` for the commonest items, by a short way; or `None`."""
     pattern, (*before, item) = A.pattern, index if type(index) is tuple and index else (index,)
     dim, grid = len(before), pattern._grid
-    if dim >= len(grid) or pattern._blocksize or not all([type(whole) is slice and whole == _WHOLE for whole in before]):
+    if (
+        dim >= len(grid)
+        or pattern._blocksize
+        or not all([type(whole) is slice and whole == _WHOLE for whole in before])
+    ):
         return None
     if type(item) is slice or (type(item) is int and -grid[dim] <= item < grid[dim]):
         return _basic(A, [range(size)[item] if axis == dim else range(size) for axis, size in enumerate(grid)])
@@ -235,7 +246,10 @@ def indexed(A: SparseTensor, index: Any) -> SparseTensor:
     if (result := _along_one_dimension(A, index)) is not None:
         return result
     items = normalised(index, A.shape, A.device)
-    basic = [range(size) if isinstance(item, Tensor) else item for item, size in zip([i for i in items if i is not None], A.shape)]
+    basic = [
+        range(size) if isinstance(item, Tensor) else item
+        for item, size in zip([i for i in items if i is not None], A.shape)
+    ]
     split = A.sparse_dim
     if A.blocksize and basic[split - 2 : split] != [range(size) for size in A.shape[split - 2 : split]]:
         A = unblocked(_basic(A, [*basic[: split - 2], *map(range, A.shape[split - 2 :])]))

@@ -11,17 +11,20 @@ import torch
 from sparsa.arguments import as_dim, as_shape
 from sparsa.entries import Entries, check_sparse, operation, wrap
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import index_dtype
-from sparsa.kernels.plans import take
+from sparsa.kernels.memory import empty, index_dtype
 from sparsa.ops.derive import resize
 from sparsa.ops.layout import alike, unblocked
 from sparsa.ops.operands import promoted
 from sparsa.ops.shape import check_matrix, unsqueeze, value_dim
 from sparsa.pattern import Pattern, trusted_pattern
-from sparsa.torch_internals import untraced, structural
+from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
+
+
+def _kind(A: SparseTensor) -> tuple:
+    return A._values.dtype, A._values.device, A._values.ndim, len(A.pattern._axes), A._pattern._blocksize
 
 
 def _prepared(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
@@ -30,12 +33,7 @@ def _prepared(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
     if not items:
         raise ValueError(f"{name} needs at least one tensor")
     check_sparse(items[0])
-    kinds = {
-        (type(item), item._values.dtype, item._values.device, item._values.ndim, len(item.pattern._axes), item._pattern._blocksize)
-        if isinstance(item, Entries) else None
-        for item in items
-    }  # fmt: skip
-    if len(kinds) == 1:
+    if all(isinstance(item, Entries) for item in items) and len({_kind(item) for item in items}) == 1:
         return items
     check_sparse(*items)
     for item in items:
@@ -59,22 +57,28 @@ def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | N
     """The entries of all patterns, laid end to end along the `summed` dimensions or along a new one."""
     first, sizes = patterns[0], list(zip(*(pattern._grid for pattern in patterns)))
     grid = list(as_shape([sum(along) if dim in summed else max(along) for dim, along in enumerate(sizes)]))
-    in_order = tuple(range(len(grid)))
-    coords = torch.cat([p._coords if p._axes == in_order else p._columns() for p in patterns], 1)
-    coords = coords.to(index_dtype(max(grid, default=0)))
-    if summed or new_dim is not None:
-        ends = itertools.accumulate((pattern._coords.shape[1] for pattern in patterns), initial=0)
-        owners, _ = backend(coords).expand_ranges(None, torch.tensor(list(ends), device=coords.device))
-        for dim in summed:
-            coords[dim] += take(coords.new_tensor(list(itertools.accumulate(sizes[dim], initial=0))), owners)
-        if new_dim is not None:
-            coords = torch.cat([coords[:new_dim], owners[None], coords[new_dim:]])
-            grid.insert(new_dim, len(patterns))
-    return trusted_pattern(coords, grid, first._blocksize)
+    in_order, is_new = tuple(range(len(grid))), new_dim is not None
+    parts = [p._coords if p._axes == in_order else p._columns() for p in patterns]
+    bounds = list(itertools.accumulate([part.shape[1] for part in parts], initial=0))
+    coords = empty((is_new + len(grid), bounds[-1]), parts[0], index_dtype(max([len(parts), *grid])))
+    torch.cat(parts, 1, out=coords[1:] if is_new else coords)
+    shifts = {is_new + dim: list(itertools.accumulate(sizes[dim], initial=0)) for dim in summed}
+    if is_new:
+        coords[0].zero_()
+        shifts[0] = list(range(len(parts)))
+    for row, amounts in shifts.items():
+        backend(coords).shift_ranges(coords[row], bounds, amounts)
+    if new_dim is not None:
+        coords = coords[[*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]] if new_dim else coords
+        grid.insert(new_dim, len(patterns))
+    is_sorted = (new_dim == 0 or 0 in summed) and all([p._increasing and p._axes == in_order for p in patterns])
+    return trusted_pattern(coords, grid, first._blocksize, is_sorted or None)
 
 
 def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | None = None) -> SparseTensor:
-    return wrap(_joined([item._pattern for item in items], summed, new_dim), torch.cat([item._values for item in items]))
+    return wrap(
+        _joined([item._pattern for item in items], summed, new_dim), torch.cat([item._values for item in items])
+    )
 
 
 @operation
@@ -97,7 +101,7 @@ def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
 @operation
 @untraced
 def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> SparseTensor:
-    """The tensors along a new dimension. They may hold any number of entries; with `pad`, their shapes may differ too."""
+    """The tensors along a new dimension. They may hold any number of entries; with `pad`, shapes may differ too."""
     items = _prepared(items, "stack")
     dim, split = as_dim(dim, items[0].ndim + 1), items[0].sparse_dim
     if not pad:

@@ -18,7 +18,7 @@ from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.structure import IndexMap, expand_ranges, index_map, numbered, occupied
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import untraced, structural
+from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -39,7 +39,9 @@ def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     grid = as_shape((*a._grid[:-2], a._grid[-2] * b._grid[-2], a._grid[-1] * b._grid[-1]))
     (a_batch, a_starts, a_lengths), (b_batch, b_starts, b_lengths) = _occupied_rows(a), _occupied_rows(b)
     _, (a_items, b_items) = numbered([a_batch, b_batch], grid[:-2])
-    first, last = (torch.searchsorted(b_items, a_items, right=right, out_int32=b_starts.itemsize == 4) for right in (False, True))
+    first, last = (
+        torch.searchsorted(b_items, a_items, right=right, out_int32=b_starts.itemsize == 4) for right in (False, True)
+    )
     a_rows, b_rows = expand_ranges(first, last - first)
     owners, a_entries = expand_ranges(take(a_starts, a_rows), take(a_lengths, a_rows))
     b_rows = take(b_rows, owners)
@@ -65,6 +67,8 @@ def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     batch, dense = broadcast(A.pattern.shape[:-2], B.pattern.shape[:-2]), broadcast(A.dense_shape, B.dense_shape)
     A, B = (coalesce(expand(unblocked(X), *batch, *X.shape[X.sparse_dim - 2 :])) for X in promoted(A, B))
     is_small = A.nnz * B.nnz <= _LARGEST_KEPT * math.prod(batch)
-    pattern, from_a, from_b = A.pattern._derive(_pairs, others=[B.pattern]) if is_small else _pairs(A.pattern, B.pattern)
+    pattern, from_a, from_b = (
+        A.pattern._derive(_pairs, others=[B.pattern]) if is_small else _pairs(A.pattern, B.pattern)
+    )
     a, b = (X.values[(slice(None),) + (None,) * (len(dense) - X.dense_dim)] for X in (A, B))
     return wrap(pattern, gather(a, *from_a) * gather(b, *from_b))

@@ -113,7 +113,7 @@ def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> Sp
 
 
 def _with_rest(pattern: Pattern, kept: int) -> tuple[Pattern, Pattern]:
-    """The occupied positions of the first dimensions; and each entry's place among those, then its other coordinates."""
+    """The occupied positions of the first dimensions; and each entry's place there, then its other coordinates."""
     outer, ranks = occupied(pattern, range(kept))
     coords = torch.cat([ranks.coords, pattern._columns(range(kept, pattern.sparse_dim))])
     return outer, trusted_pattern(coords, (outer.nnz, *pattern._grid[kept:]))

@@ -52,7 +52,9 @@ def for_product(*operands: Any) -> Sequence[Any]:
     """The operands in the type of their product, which autocast lowers as it does for `torch.matmul`."""
     if any_autocast() and torch.is_autocast_enabled(device := operands[0].device.type):
         lower = torch.get_autocast_dtype(device)
-        operands = tuple([cast(x, lower) if x.dtype.is_floating_point and x.dtype.itemsize <= 4 else x for x in operands])
+        operands = tuple(
+            [cast(x, lower) if x.dtype.is_floating_point and x.dtype.itemsize <= 4 else x for x in operands]
+        )
     dtype = operands[0].dtype
     for operand in operands[1:]:
         if operand.dtype != dtype:

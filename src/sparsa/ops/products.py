@@ -149,11 +149,18 @@ def bspmm(A: SparseTensor, X: Tensor) -> Tensor:
     check_dense(X, "X", A.device)
     split = X.ndim - max(A.dense_dim, 1)
     if split < 1:
-        raise ValueError(f"bspmm needs X of shape (..., M, F, H) or (M, H) for A of {tuple(A.shape)}, not {tuple(X.shape)}")
+        raise ValueError(
+            f"bspmm needs X of shape (..., M, F, H) or (M, H) for A of {tuple(A.shape)}, not {tuple(X.shape)}"
+        )
     a_labels, x_labels, out_labels = cached_labels(A.pattern.shape, X.shape[:split])
     channels = broadcast(A.dense_shape, X.shape[split:])
-    a_channels, x_channels = _channel_labels(A.dense_shape, channels, "a"), _channel_labels(X.shape[split:], channels, "b")
-    return contract(A, a_labels + a_channels, X, x_labels + x_channels, out_labels + _channel_labels(channels, channels, ""))
+    a_channels, x_channels = (
+        _channel_labels(A.dense_shape, channels, "a"),
+        _channel_labels(X.shape[split:], channels, "b"),
+    )
+    return contract(
+        A, a_labels + a_channels, X, x_labels + x_channels, out_labels + _channel_labels(channels, channels, "")
+    )
 
 
 def _sampled_product(A: SparseTensor | Pattern, X: Tensor, Y: Tensor, channel_dims: int, name: str) -> SparseTensor:
@@ -177,12 +184,15 @@ def _sampled_product(A: SparseTensor | Pattern, X: Tensor, Y: Tensor, channel_di
 
 
 @cached_on_shapes
-def _sample_labels(shape: Sequence[int], x_shape: Sequence[int], y_shape: Sequence[int], channel_dims: int, name: str) -> tuple:
+def _sample_labels(
+    shape: Sequence[int], x_shape: Sequence[int], y_shape: Sequence[int], channel_dims: int, name: str
+) -> tuple:
     x, y = (sizes[: len(sizes) - channel_dims] for sizes in (x_shape, y_shape))
     if min(len(x), len(y)) < 2 or (x[-2], x[-1], y[-1]) != (shape[-2], y[-2], shape[-1]):
         channel = ", H" * channel_dims
         raise ValueError(
-            f"{name} on shape {tuple(shape)} needs X (..., {shape[-2]}, K{channel}) and Y (..., K, {shape[-1]}{channel}), "
+            f"{name} on shape {tuple(shape)} needs X (..., {shape[-2]}, K{channel}) "
+            f"and Y (..., K, {shape[-1]}{channel}), "
             f"not {tuple(x_shape)} and {tuple(y_shape)}"
         )
     batch, channels = broadcast(shape[:-2], x[:-2], y[:-2]), broadcast(x_shape[len(x) :], y_shape[len(y) :])
@@ -210,5 +220,7 @@ def sddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
 def bsddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
     """`sddmm` for each trailing channel: `X (..., N, K, H)` with `Y (..., K, M, H)` gives `(..., N, M, H)`."""
     if isinstance(A, Entries) and A.dense_dim > 1:
-        raise ValueError(f"bsddmm takes one channel dimension, but A has {tuple(A.dense_shape)}: flatten them, or use einsum")
+        raise ValueError(
+            f"bsddmm takes one channel dimension, but A has {tuple(A.dense_shape)}: flatten them, or use einsum"
+        )
     return _sampled_product(A, X, Y, 1, "bsddmm")

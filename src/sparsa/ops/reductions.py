@@ -14,10 +14,11 @@ from sparsa.arguments import as_dim, as_dims
 from sparsa.entries import operation, wrap
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.plans import plans_of
+from sparsa.kernels.rows import Rows
 from sparsa.ops.layout import in_blocks_of, unblocked, without_repeats
 from sparsa.ops.operands import cast, check_dense_result, may_need_gradient
 from sparsa.ops.shape import value_dim, with_shapes
-from sparsa.ops.structure import IndexMap, arange, by_position, groups, index_map, occupied
+from sparsa.ops.structure import IndexMap, arange, by_position, groups, index_map, occupied, true_positions
 from sparsa.primitives import gather, segment_count, segment_extreme, segment_sum
 from sparsa.torch_internals import structural, untraced
 
@@ -38,7 +39,9 @@ class _Groups:
     def total(self, values: Tensor) -> Tensor:
         if not self.axes:
             return segment_sum(values, *self.ids)
-        return segment_sum(values.sum(self.axes, keepdim=True, dtype=accumulator(values.dtype)), *self.ids).to(values.dtype)
+        return segment_sum(values.sum(self.axes, keepdim=True, dtype=accumulator(values.dtype)), *self.ids).to(
+            values.dtype
+        )
 
     def stored(self) -> Tensor:
         return segment_count(*self.ids).view(self.ids.key[-1], *[1] * (self.values.ndim - 1)) * self.each
@@ -77,30 +80,39 @@ def _extreme(groups: _Groups, is_max: bool) -> Tensor:
     return best + (groups.total(change) / count.clamp(min=1)).to(values.dtype)
 
 
+def _padded_groups(rows: Rows) -> tuple[IndexMap, list[tuple[int, int]], IndexMap]:
+    """Groups of like length, padded to a power of two: each slot's entry or `nnz`, the shapes, and each group's id."""
+    entries, shapes, ids = [], [], []
+    for length in (1 << bits for bits in range(rows.longest.bit_length() + 1)):
+        members, steps = (
+            true_positions((rows.lengths <= length) & (rows.lengths > length // 2)),
+            arange(length, rows.indptr),
+        )
+        slots = (rows.indptr[members, None] + steps).clamp(max=max(rows.nnz - 1, 0))
+        found = (slots if rows.order is None else rows.order[slots]).masked_fill(
+            steps >= rows.lengths[members, None], rows.nnz
+        )
+        entries.append(found.flatten())
+        shapes.append((len(members), length))
+        ids.append(members)
+    return index_map(torch.cat(entries), rows.nnz + 1), shapes, index_map(torch.cat(ids), rows.count, distinct=True)
+
+
 @structural
-def _by_length(ids: IndexMap) -> list[tuple[IndexMap, IndexMap, int]]:
-    """Groups of like length, padded to a power of two: the entry in each slot, or `nnz`, and each group's id."""
-    rows, buckets = plans_of(ids.coords).groups(ids.key), []
-    for bits in range(rows.longest.bit_length() + 1):
-        members = ((rows.lengths <= 1 << bits) & (rows.lengths > (1 << bits) // 2)).nonzero().flatten()
-        if len(members):
-            steps = arange(1 << bits, members)
-            slots = (rows.indptr[members, None] + steps).clamp(max=rows.nnz - 1)
-            entries = (slots if rows.order is None else rows.order[slots]).masked_fill(steps >= rows.lengths[members, None], rows.nnz)
-            buckets.append((index_map(entries.flatten(), rows.nnz + 1), index_map(members, rows.count, True), 1 << bits))
-    return buckets
+def _by_length(ids: IndexMap) -> tuple[IndexMap, list[tuple[int, int]], IndexMap]:
+    return plans_of(ids.coords).groups(ids.key).kept(_padded_groups)
 
 
 @untraced
 def _prod(groups: _Groups) -> Tensor:
-    values = groups.values
+    values, (entries, shapes, members) = groups.values, _by_length(groups.ids)
     for axis in groups.axes:
         values = values.prod(axis, keepdim=True, dtype=values.dtype)
-    padded, result = torch.cat([values, values.new_ones(1, *values.shape[1:])]), segment_sum(values, *groups.ids)
-    result = result.masked_fill(torch.ones_like(result, dtype=torch.bool), 0)  # zeros that stay in the graph
-    for entries, members, length in _by_length(groups.ids):
-        products = gather(padded, *entries).unflatten(0, (members.coords.shape[1], length)).prod(1, dtype=values.dtype)
-        result = result + segment_sum(products, *members)
+    padded = gather(torch.cat([values, values.new_ones(1, *values.shape[1:])]), *entries)
+    parts = zip(padded.split([count * length for count, length in shapes]), shapes)
+    result = segment_sum(
+        torch.cat([part.unflatten(0, shape).prod(1, dtype=values.dtype) for part, shape in parts]), *members
+    )
     if groups.size is None:
         return result
     return result.masked_fill(groups.has_unstored(), 0) if groups.size else result + 1
@@ -117,7 +129,9 @@ _REDUCTIONS: dict[str, Callable[[_Groups], Tensor]] = {
 
 def reduction_name(name: Any, known: Sequence[str]) -> str:
     """The name of a reduction, as torch, PyG or DGL spell it."""
-    standard = {"max": "amax", "min": "amin", "smax": "amax", "smin": "amin", "smean": "mean", "sprod": "prod"}.get(name, name)
+    standard = {"max": "amax", "min": "amin", "smax": "amax", "smin": "amin", "smean": "mean", "sprod": "prod"}.get(
+        name, name
+    )
     if standard not in known:
         raise ValueError(f"unknown reduction {name!r}: expected one of {', '.join(n.removeprefix('a') for n in known)}")
     return standard
@@ -141,18 +155,27 @@ def _reduce(A: SparseTensor, name: str, dims: Sequence[int], keepdim: bool, spar
         check_dense_result(shape, "pass sparse=True", A)
         ids = by_position(A.pattern, kept)
     axes = [value_dim(A, dim) for dim in dims if dim >= split - (2 if A.blocksize else 0)]
-    result = _REDUCTIONS[name](_Groups(ids, axes, values, None if stored_only else math.prod([full_shape[d] for d in dims])))
+    result = _REDUCTIONS[name](
+        _Groups(ids, axes, values, None if stored_only else math.prod([full_shape[d] for d in dims]))
+    )
     if sparse:
         new_split = split if keepdim else len(kept)
         return with_shapes(wrap(pattern, result), shape[:new_split], shape[new_split:])
     if A.blocksize is not None and split - 2 in kept and split - 1 in kept:
-        result = result.reshape(*[A.pattern._grid[dim] for dim in kept], *result.shape[1:]).transpose(len(kept) - 1, len(kept))
+        result = result.reshape(*[A.pattern._grid[dim] for dim in kept], *result.shape[1:]).transpose(
+            len(kept) - 1, len(kept)
+        )
     return result if list(result.shape) == shape else result.reshape(shape)
 
 
 def _define(name: str, what: str) -> Callable[..., Any]:
     def reduction(
-        A: SparseTensor, dim: Dims = None, keepdim: bool = False, *, sparse: bool = False, dtype: torch.dtype | None = None
+        A: SparseTensor,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        sparse: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Any:
         dims = () if dim is None else as_dims(dim, max(A.ndim, 1))[: A.ndim]
         result = _reduce(A if dtype is None else cast(A, dtype), name, dims or range(A.ndim), keepdim, sparse, False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, check_dense, operation, pattern_of, wrap
+from sparsa.kernels.backends import backend
 from sparsa.ops.layout import coalesced_pattern, has_repeats
 from sparsa.ops.operands import promoted
 from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern
-from sparsa.primitives import gather
+from sparsa.primitives import gather, is_untracked
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -24,7 +26,9 @@ def values_at(pattern: Pattern, D: Tensor) -> Tensor:
     """`D`, whose leading dimensions broadcast against the sparse shape, at each entry; or once for all of them."""
     split, block = pattern.sparse_dim, pattern._blocksize
     if block is not None:  # the same on the grid of blocks, with the inside of a block as dense dimensions
-        rows, cols = ((1, 1) if D.shape[d] == 1 else (pattern._grid[d], block[d - split]) for d in (split - 2, split - 1))
+        rows, cols = (
+            (1, 1) if D.shape[d] == 1 else (pattern._grid[d], block[d - split]) for d in (split - 2, split - 1)
+        )
         D = D.reshape(*D.shape[: split - 2], *rows, *cols, *D.shape[split:]).transpose(split - 1, split)
     dims = [dim for dim in range(split) if D.shape[dim] != 1]
     at = by_position(pattern, dims)
@@ -74,8 +78,14 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
     check_dense(u, "u", pattern.device)
     check_dense(v, "v", pattern.device)
     for name, x, size in (("u", u, rows), ("v", v, cols)):
-        if x.ndim < split - 1 or x.shape[split - 2] != size or any(have not in (1, want) for have, want in zip(x.shape, batch)):
+        if (
+            x.ndim < split - 1
+            or x.shape[split - 2] != size
+            or any(have not in (1, want) for have, want in zip(x.shape, batch))
+        ):
             raise ValueError(f"{name} must have shape {(*batch, size)} and then any channels, not {tuple(x.shape)}")
+    if split == 2 and pattern._blocksize is None and u.shape[1:] == v.shape[1:]:  # the common case, by a short way
+        return wrap(pattern, gather(u, *by_position(pattern, [0])) + gather(v, *by_position(pattern, [1])))
     channels = broadcast(u.shape[split - 1 :], v.shape[split - 1 :])
     u, v = (x[(slice(None),) * (split - 1) + (None,) * (len(channels) + split - 1 - x.ndim)] for x in promoted(u, v))
     values = values_at(pattern, u.unsqueeze(split - 1)) + values_at(pattern, v.unsqueeze(split - 2))
@@ -84,9 +94,10 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
 
 def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor:
     """How many entries `from_dense` would store for each item of the first `batch_dim` dimensions."""
-    if not isinstance(D, Tensor):
-        raise TypeError(f"D must be a dense torch.Tensor, not {type(D).__name__}")
+    check_dense(D, "D")
     if batch_dim < 0 or dense_dim < 0 or batch_dim + dense_dim > D.ndim:
         raise ValueError(f"batch_dim={batch_dim} and dense_dim={dense_dim} do not fit shape {tuple(D.shape)}")
     stored = D.flatten(-dense_dim).any(-1) if dense_dim else D
-    return torch.count_nonzero(stored[..., None].flatten(batch_dim), -1)
+    items = stored.detach().reshape(math.prod(D.shape[:batch_dim]), math.prod(stored.shape[batch_dim:]))
+    counts = backend(D).count_nonzero(items) if is_untracked(items) else torch.count_nonzero(items, 1)
+    return counts.view(D.shape[:batch_dim])

@@ -101,13 +101,17 @@ def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
     """`A` in another shape; one size may be -1. Dense dimensions that merge with sparse ones become sparse."""
     asked, count = as_integers(unpacked(shape), "shape"), math.prod(A.shape)
     known = math.prod([size for size in asked if size != -1])
-    sizes = as_shape([count // known if size == -1 and known else size for size in asked] if asked.count(-1) == 1 else asked)
+    sizes = as_shape(
+        [count // known if size == -1 and known else size for size in asked] if asked.count(-1) == 1 else asked
+    )
     if math.prod(sizes) != count:
         raise ValueError(f"cannot reshape {tuple(A.shape)}, of {count} elements, to {asked}")
     for dense_dim in range(A.dense_dim, -1, -1):
         dense = tuple(A.shape[A.ndim - dense_dim :])
         for split in sorted(range(len(sizes) + 1), key=lambda split: abs(len(sizes) - split - dense_dim)):
-            if math.prod(sizes[split:]) == math.prod(dense) and math.prod(sizes[:split]) == math.prod(A.shape[: A.ndim - dense_dim]):
+            if math.prod(sizes[split:]) == math.prod(dense) and math.prod(sizes[:split]) == math.prod(
+                A.shape[: A.ndim - dense_dim]
+            ):
                 return with_shapes(with_dense_dim(A, dense_dim), sizes[:split], sizes[split:])
     raise ValueError(f"cannot reshape {tuple(A.shape)} to {asked}")
 
@@ -134,7 +138,9 @@ def squeeze(A: SparseTensor, dim: int | Sequence[int] | None = None) -> SparseTe
     """`A` without those of the given dimensions, by default all, whose size is 1."""
     dims = range(A.ndim) if dim is None else as_dims(dim, max(A.ndim, 1))
     kept = [d for d in range(A.ndim) if A.shape[d] != 1 or d not in dims]
-    return with_shapes(A, [A.shape[d] for d in kept if d < A.sparse_dim], [A.shape[d] for d in kept if d >= A.sparse_dim])
+    return with_shapes(
+        A, [A.shape[d] for d in kept if d < A.sparse_dim], [A.shape[d] for d in kept if d >= A.sparse_dim]
+    )
 
 
 def _repeated(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
@@ -151,7 +157,9 @@ def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
     """`A` broadcast to a shape. Entries are stored again for each position of an expanded sparse dimension."""
     asked = as_integers(unpacked(sizes), "sizes")
     old = (*[1] * (len(asked) - A.ndim), *A.shape)
-    shape = as_shape([have if want == -1 and d >= len(old) - A.ndim else want for d, (have, want) in enumerate(zip(old, asked))])
+    shape = as_shape(
+        [have if want == -1 and d >= len(old) - A.ndim else want for d, (have, want) in enumerate(zip(old, asked))]
+    )
     if len(shape) != len(old) or any(have not in (1, want) for have, want in zip(old, shape)):
         raise ValueError(f"cannot expand {tuple(A.shape)} to {asked}: only dimensions of size 1 can grow")
     split = len(shape) - A.dense_dim

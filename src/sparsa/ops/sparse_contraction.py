@@ -45,20 +45,28 @@ class _Factor(NamedTuple):
 
 
 def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) -> tuple[list[_Factor], list]:
-    """`A`, `B` and the mask as matrices over the row, middle and column spaces; and each space's table, if it has one."""
+    """`A`, `B` and the mask as matrices over the row, middle and column spaces; and each space's table, if any."""
     sides = [(0, 1), (1, 2), (0, 2)][: len(patterns)]
     sizes = {label: size for pattern, names in zip(patterns, labels) for label, size in zip(names, pattern._grid)}
     dims = [[[names.index(label) for label in spaces[space]] for space in side] for names, side in zip(labels, sides)]
     batch = [label for label in spaces[0] if label in spaces[2]]
     nnz = sum(pattern.nnz for pattern in patterns)
-    is_plain = all(len(space) <= len(batch) + 1 and is_modest(math.prod(map(sizes.get, space)), nnz) for space in spaces)  # type: ignore[type-var, arg-type]
+    is_plain = all(
+        len(space) <= len(batch) + 1 and is_modest(math.prod([sizes[label] for label in space]), nnz)
+        for space in spaces
+    )
     is_plain &= all(p._increasing and len({*d[0], *d[1]}) == p.sparse_dim for p, d in zip(patterns, dims))
     if is_plain:
-        return [_Factor(pattern._key(rows), pattern._key(cols)) for pattern, (rows, cols) in zip(patterns, dims)], [None] * 3
-    tables, ids = [], {}
+        return [_Factor(pattern._key(rows), pattern._key(cols)) for pattern, (rows, cols) in zip(patterns, dims)], [
+            None
+        ] * 3
+    tables = []
+    ids: dict[tuple[int, int], Tensor] = {}
     for space, names in enumerate(spaces):
         users = [(n, side.index(space)) for n, side in enumerate(sides) if space in side]
-        table, ranks = numbered([patterns[n]._columns(dims[n][axis]) for n, axis in users], [sizes[label] for label in names])
+        table, ranks = numbered(
+            [patterns[n]._columns(dims[n][axis]) for n, axis in users], [sizes[label] for label in names]
+        )
         tables.append(table)
         ids.update(zip(users, ranks))
     factors = []
@@ -72,8 +80,14 @@ def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) 
 
 def _spaces(a_labels: Labels, b_labels: Labels, out_labels: Labels) -> list[list]:
     batch = [label for label in out_labels if label in a_labels and label in b_labels]
-    rows, cols = ([label for label in out_labels if label in own and label not in batch] for own in (a_labels, b_labels))
-    return [batch + rows, batch + [label for label in a_labels if label in b_labels and label not in batch], batch + cols]
+    rows, cols = (
+        [label for label in out_labels if label in own and label not in batch] for own in (a_labels, b_labels)
+    )
+    return [
+        batch + rows,
+        batch + [label for label in a_labels if label in b_labels and label not in batch],
+        batch + cols,
+    ]
 
 
 def _masked_plan(a: Pattern, b: Pattern, mask: Pattern, *labels: Labels) -> list[_Factor]:
@@ -105,18 +119,27 @@ def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[list[_Factor], 
     names = spaces[0] + [label for label in spaces[2] if label not in spaces[0]]
     result = product
     if tables[0] is not None or list(map(len, spaces[::2])) != [1, 1] or len(names) != 2:
-        rows, cols = (
-            unravel(ids, [sizes[label] for label in space]) if table is None else take(table, ids)
-            for ids, space, table in zip(product._coords, spaces[::2], tables[::2])
-        )
-        coords = torch.cat([rows, cols[len(rows) + len(cols) - len(names) :]])
-        result = trusted_pattern(coords, [sizes[label] for label in names], increasing=True)
+        grid = [sizes[label] for label in names]
+        coords = empty((len(grid), product.nnz), product._coords, index_dtype(max(grid, default=0)))
+        # The columns go first, as their copy of the batch lands where the rows' coordinates belong.
+        parts = coords[len(grid) - len(spaces[2]) :], coords[: len(spaces[0])]
+        for part, ids, space, table in zip(parts, product._coords.unbind()[::-1], spaces[::-2], tables[::-2]):
+            if table is None:
+                unravel(ids, [sizes[label] for label in space], part)
+            else:
+                part.copy_(take(table, ids))
+        result = trusted_pattern(coords, grid, increasing=True)
     return [left, right, _Factor(product._key([0]), product._key([1]), product)], result, names
 
 
 @untraced
 def contract_sparse(
-    A: SparseTensor, a_labels: Labels, B: SparseTensor, b_labels: Labels, out_labels: Labels, mask: Pattern | None = None
+    A: SparseTensor,
+    a_labels: Labels,
+    B: SparseTensor,
+    b_labels: Labels,
+    out_labels: Labels,
+    mask: Pattern | None = None,
 ) -> SparseTensor:
     """`Σ A * B` over labelled sparse dimensions, coalesced, at the positions of `mask` if given.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import as_dtype, empty, index_dtype
+from sparsa.kernels.memory import as_dtype, empty, index_dtype, packed
 from sparsa.kernels.plans import Key, attach, plans_of, take
 from sparsa.pattern import Pattern, key_of, trusted_pattern
 
@@ -44,12 +44,12 @@ def linear_ids(columns: Tensor, sizes: Sequence[int]) -> Tensor:
     return backend(columns).linear(columns.contiguous(), strides, index_dtype(count))
 
 
-def unravel(ids: Tensor, sizes: Sequence[int]) -> Tensor:
+def unravel(ids: Tensor, sizes: Sequence[int], out: Tensor | None = None) -> Tensor:
     """The inverse of `linear_ids`."""
-    columns = empty((len(sizes), len(ids)), ids, index_dtype(max(sizes, default=0)))
-    for dim in reversed(range(len(sizes)) if len(ids) else ()):
-        columns[dim], ids = (ids % sizes[dim], ids // sizes[dim]) if dim else (ids, ids)
-    return columns
+    out = empty((len(sizes), ids.shape[0]), ids, index_dtype(max(sizes, default=0))) if out is None else out
+    if out.numel():
+        backend(ids).unravel(ids.contiguous(), sizes, out)
+    return out
 
 
 def ranked(columns: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -100,6 +100,11 @@ def offsets_of(lengths: Tensor) -> Tensor:
 def expand_ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """For each member of each range: the number of its range, and the member."""
     return backend(starts).expand_ranges(starts.contiguous(), offsets_of(lengths))
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Where a vector of bools is true."""
+    return backend(mask).nonzero(packed(mask), mask.shape, 1, 1)[0] if mask.numel() else arange(0, mask)
 
 
 def selected(pattern: Pattern, positions: Tensor, distinct: bool = True) -> tuple[Pattern, IndexMap]:

@@ -12,10 +12,10 @@ import torch
 from sparsa.entries import operation, wrap
 from sparsa.ops.layout import unblocked
 from sparsa.ops.shape import check_matrix
-from sparsa.ops.structure import IndexMap, arange, selected, unravel
+from sparsa.ops.structure import IndexMap, arange, selected, true_positions, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import untraced, structural
+from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def _band(pattern: Pattern, compare: Callable, offset: int) -> tuple[Pattern, IndexMap]:
     rows, cols = pattern._columns([-2, -1])
     offset = min(max(offset, -pattern._grid[-2]), pattern._grid[-1])
-    return selected(pattern, compare(cols - rows, offset).nonzero().flatten())
+    return selected(pattern, true_positions(compare(cols - rows, offset)))
 
 
 def _main_line(pattern: Pattern, offset: int) -> tuple[Pattern, IndexMap]:
@@ -77,4 +77,9 @@ def is_full_diagonal(pattern: Pattern) -> bool:
     """Whether the entries are exactly the main diagonal of each matrix, in order."""
     *batch, rows, cols = pattern._grid
     is_full = pattern._blocksize is None and pattern.nnz == math.prod(batch) * min(rows, cols)
-    return is_full and pattern._increasing and pattern._axes[:-2] == tuple(range(len(batch))) and pattern._derive(_is_diagonal)
+    return (
+        is_full
+        and pattern._increasing
+        and pattern._axes[:-2] == tuple(range(len(batch)))
+        and pattern._derive(_is_diagonal)
+    )

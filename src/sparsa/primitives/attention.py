@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsa.kernels import attention as kernels
@@ -16,7 +15,6 @@ from sparsa.primitives.wiring import constant, fused
 _WHERE = "Tensor coords, SymInt[] rows, SymInt[] cols, float scale"
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
 _WIDEST_HEAD = 256  # a head must fit the registers
-_LARGEST_BLOCK = 128  # and a block the GPU's shared memory
 
 
 def _composite(
@@ -88,8 +86,7 @@ _block_attention = fused(
     ),
     applies=lambda q, k, v, bias, keep, coords, *_: (
         _has_kernel("block_attention", q, k, v, coords)
-        and q.dtype != torch.float64
-        and max(q.shape[1], k.shape[1], q.shape[3], v.shape[3]) <= _LARGEST_BLOCK * 2 // q.itemsize
+        and backend(q).fuses_blocks(q.dtype, max(q.shape[1], k.shape[1], q.shape[3], v.shape[3]))
     ),
 )
 

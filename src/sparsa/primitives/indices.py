@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import index_dtype
+from sparsa.kernels.memory import empty, index_dtype
 from sparsa.primitives.wiring import constant
 
 
 def _checked(indices: Tensor, shape: Sequence[int]) -> Tensor:
-    coords = backend(indices).copy_checked(indices, shape, index_dtype(max(shape, default=0)))
-    if coords is None:
+    coords = empty(indices.shape, indices, index_dtype(max(shape, default=0)))
+    if not backend(indices).copy_checked(indices, shape, coords):
         wide = indices.long()
         entry, dim = ((wide < 0) | (wide >= wide.new_tensor(shape)[:, None])).T.nonzero()[0].tolist()
         raise IndexError(

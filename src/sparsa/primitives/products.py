@@ -16,7 +16,9 @@ Shape = Sequence[int]
 _PRODUCT = "Tensor coords, SymInt[] rows, SymInt[] cols, SymInt[] dims, SymInt[] shape) -> Tensor"
 
 
-def _transposed_spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims, shape: Shape) -> Tensor:
+def _transposed_spmm(
+    shape: Shape, values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims
+) -> Tensor:
     width, channels, trailing, height, depth = dims
     if height != 1 and depth != 1:
         values = values.reshape(coords.shape[1], height, depth, channels).transpose(1, 2)
@@ -31,21 +33,41 @@ def _folded(size: int, x: Tensor, dim: int | None, count: int, dims: Dims, posit
 
 
 def _map_spmm(
-    size: int, mapped: Sequence[Any], values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims, shape: Shape
+    size: int,
+    mapped: Sequence[Any],
+    values: Tensor,
+    x: Tensor,
+    coords: Tensor,
+    rows: Key,
+    cols: Key,
+    dims: Dims,
+    shape: Shape,
 ) -> tuple[Tensor, int]:
     width, channels, trailing, height, depth = dims
     if mapped[0] is None:  # more features
         position, wider = 2 - trailing, (size * width, channels, *dims[2:])
     else:  # more channels
         position, wider = 1 + trailing, (width, size * channels, *dims[2:])
-        values = mapped_at(0, size, values, mapped[0]).reshape(size, coords.shape[1] * height * depth, channels).movedim(0, 1)
+        values = (
+            mapped_at(0, size, values, mapped[0])
+            .reshape(size, coords.shape[1] * height * depth, channels)
+            .movedim(0, 1)
+        )
     x = _folded(size, x, mapped[1], cols[-1] * depth, dims, position)
     out = spmm(values, x, coords, rows, cols, wider, (rows[-1] * height, *x.shape[1:]))
     return out.movedim(position, 0).reshape(size, *shape), 0
 
 
 def _map_sampled(
-    size: int, mapped: Sequence[Any], a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims, shape: Shape
+    size: int,
+    mapped: Sequence[Any],
+    a: Tensor,
+    b: Tensor,
+    coords: Tensor,
+    rows: Key,
+    cols: Key,
+    dims: Dims,
+    shape: Shape,
 ) -> tuple[Tensor, int]:
     width, channels, trailing, height, depth = dims
     a = _folded(size, a, mapped[0], rows[-1] * height, dims, 1 + trailing)
@@ -61,7 +83,7 @@ spmm: Any = multilinear(
     lambda values, x, *rest: x.new_empty(rest[-1]),
     transposes=[
         lambda grad, shape, _, x, *where: sampled(grad, x, *where[:-1], shape),
-        lambda grad, shape, values, _, *where: _transposed_spmm(values, grad, *where[:-1], shape),
+        lambda grad, shape, values, _, *where: _transposed_spmm(shape, values, grad, *where[:-1]),
     ],
     vmap=_map_spmm,
 )
@@ -72,18 +94,22 @@ sampled: Any = multilinear(
     lambda a, b, *rest: a.new_empty(rest[-1]),
     transposes=[
         lambda grad, shape, _, b, *where: spmm(grad, b, *where[:-1], shape),
-        lambda grad, shape, a, _, *where: _transposed_spmm(grad, a, *where[:-1], shape),
+        lambda grad, shape, a, _, *where: _transposed_spmm(shape, grad, a, *where[:-1]),
     ],
     vmap=_map_sampled,
 )
 
 
-def _left_gradient(grad: Tensor, shape: Shape, _: Any, b: Tensor, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Tensor:
+def _left_gradient(
+    grad: Tensor, shape: Shape, _: Any, b: Tensor, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any
+) -> Tensor:
     a_rows, a_cols, b_rows, b_cols, c_rows, c_cols, _ = keys
     return spgemm(grad, b, c_at, b_at, a_at, c_rows, c_cols, b_cols, b_rows, a_rows, a_cols, False)
 
 
-def _right_gradient(grad: Tensor, shape: Shape, a: Tensor, _: Any, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Tensor:
+def _right_gradient(
+    grad: Tensor, shape: Shape, a: Tensor, _: Any, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any
+) -> Tensor:
     a_rows, a_cols, b_rows, b_cols, c_rows, c_cols, _ = keys
     return spgemm(a, grad, a_at, c_at, b_at, a_cols, a_rows, c_rows, c_cols, b_rows, b_cols, False)
 
@@ -94,7 +120,10 @@ spgemm: Any = multilinear(
     kernels.spgemm,
     lambda a, b, a_coords, b_coords, c_coords, *_: a.new_empty(c_coords.shape[1], *a.shape[1:]),
     transposes=[_left_gradient, _right_gradient],
-    vmap=lambda size, dims, a, b, *rest: (spgemm(mapped_at(1, size, a, dims[0]), mapped_at(1, size, b, dims[1]), *rest), 1),
+    vmap=lambda size, dims, a, b, *rest: (
+        spgemm(mapped_at(1, size, a, dims[0]), mapped_at(1, size, b, dims[1]), *rest),
+        1,
+    ),
 )
 
 _copy: Any = multilinear(

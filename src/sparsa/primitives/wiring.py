@@ -108,7 +108,7 @@ def mapped_at(position: int, size: int, tensor: Tensor, dim: int | None) -> Tens
 
 
 class _Sum(Function):
-    """`a + b`. Inside a `jvp`, an outer forward-mode transform sees only custom functions, and would miss a plain sum."""
+    """`a + b`. Inside a `jvp`, an outer forward-mode transform sees only custom functions, not a plain sum."""
 
     generate_vmap_rule = True
 
@@ -170,7 +170,9 @@ def multilinear(schema: str, kernel: Callable, fake: Callable, transposes: Seque
         def jvp(ctx: Any, *tangents: Any) -> Tensor:
             saved = ctx.saved_tensors
             present = [n for n in range(operands) if tangents[n] is not None]
-            return functools.reduce(_Sum.apply, [call(*saved[:n], tangents[n], *saved[n + 1 :], *ctx.rest) for n in present])
+            return functools.reduce(
+                _Sum.apply, [call(*saved[:n], tangents[n], *saved[n + 1 :], *ctx.rest) for n in present]
+            )
 
         @staticmethod
         def vmap(info: Any, dims: Any, *inputs: Any) -> Any:
@@ -215,7 +217,7 @@ def fused(
         needs, is_higher_order = ctx.needs_input_grad[: count - 1], torch.is_grad_enabled()
         if not (is_higher_order or is_transformed(grad)):
             return backward(grad, result, extra, needs, *tensors, *ctx.rest)
-        _, pull_back = torch.func.vjp(
+        _, pull_back, *_ = torch.func.vjp(
             lambda *wanted: composite(*_replace(tensors, needs, wanted), *ctx.rest),
             *(tensor for tensor, needed in zip(tensors, needs) if needed),
         )

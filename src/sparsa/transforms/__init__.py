@@ -64,7 +64,9 @@ def vmap(f: Callable, in_dims: Any = 0, out_dims: Any = 0, *, randomness: str = 
             out = f(*pytree.tree_unflatten(items, spec), **kwargs)
             outputs, out_spec = pytree.tree_flatten(out, is_leaf=_is_sparse)
             wholes = [axis.result(x, dim is not None) for x, dim in zip(outputs, _dims_for(out_dims, out, "out_dims"))]
-            moved = [x if dim is None else _moved(x, 0, dim) for x, dim in zip(wholes, _dims_for(out_dims, out, "out_dims"))]
+            moved = [
+                x if dim is None else _moved(x, 0, dim) for x, dim in zip(wholes, _dims_for(out_dims, out, "out_dims"))
+            ]
             results.append(pytree.tree_unflatten(moved, out_spec))
             return token
 

@@ -48,7 +48,9 @@ class _Crossing(Function):
         if to_whole:
             return mapped_at(0, info.batch_size, x, dims[0]), None
         if dims[0] is not None:
-            raise ValueError("this mixes the stored values of different items: work on A as a whole, with its operations")
+            raise ValueError(
+                "this mixes the stored values of different items: work on A as a whole, with its operations"
+            )
         return x.view_as(x), 0
 
 
@@ -73,7 +75,9 @@ class Axis:
             if item.axis is self:
                 return item.whole
             if isinstance(item, MappedPattern) or transform_level(item._values) >= self.level:
-                raise ValueError("a sparse tensor from an outer vmap cannot be differentiated in an inner one: map both at once")
+                raise ValueError(
+                    "a sparse tensor from an outer vmap cannot be differentiated in an inner one: map both at once"
+                )
             return item.unsqueeze(0) if may_broadcast else item.expand(self.size, *item.shape)
         if isinstance(item, Pattern):
             return broadcast_pattern(item, (1 if may_broadcast else self.size, *item.shape))
@@ -88,11 +92,15 @@ class Axis:
     def result(self, output: Any, is_mapped: bool) -> Any:
         """What `vmap` returns for one output of the function."""
         if is_mapped and not isinstance(output, (Tensor, Entries)):
-            raise TypeError(f"the mapped function must return tensors, not {type(output).__name__}: give it out_dims None")
+            raise TypeError(
+                f"the mapped function must return tensors, not {type(output).__name__}: give it out_dims None"
+            )
         if is_mapped:
             return self.whole_of(output)
         values = output._values if isinstance(output, Entries) else output
-        if getattr(output, "axis", None) is self or (isinstance(values, Tensor) and transform_level(values) == self.level):
+        if getattr(output, "axis", None) is self or (
+            isinstance(values, Tensor) and transform_level(values) == self.level
+        ):
             raise ValueError("an output with out_dims None depends on the mapped arguments")
         return output
 
@@ -132,7 +140,8 @@ class Mapped(SparseTensor):
         if items.order is not None or items.longest * items.count != items.nnz:
             raise ValueError(
                 "the items of this batch differ in their number of entries, or are not stored one after another, so "
-                "vmap cannot give their values as one tensor: use the operations of A, or map over a coalesced batch of equal items"
+                "vmap cannot give their values as one tensor: "
+                "use the operations of A, or map over a coalesced batch of equal items"
             )
         return items.longest
 
@@ -146,4 +155,6 @@ class Mapped(SparseTensor):
         return f"one item of {self.whole!r}"
 
 
-pytree.register_pytree_node(Mapped, lambda item: ([item.whole], item.axis), lambda wholes, axis: Mapped(*wholes, axis))
+pytree.register_pytree_node(
+    Mapped, lambda item: ([item.whole], item.axis), lambda wholes, axis: Mapped(next(iter(wholes)), axis)
+)

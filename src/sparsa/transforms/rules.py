@@ -64,7 +64,9 @@ def _getitem(axis: Axis, call: Callable, A: Any, index: Any) -> Any:
     items = [item for item in indexing.normalised(index, A.shape, A.device) if not isinstance(item, int)]
     arrays = [position for position, item in enumerate(items) if isinstance(item, Tensor)]
     result = indexing.indexed(A.whole, (slice(None), *(index if isinstance(index, tuple) else (index,))))
-    if arrays and arrays[-1] - arrays[0] >= len(arrays):  # index tensors that are apart come first, even before the batch
+    if arrays and arrays[-1] - arrays[0] >= len(
+        arrays
+    ):  # index tensors that are apart come first, even before the batch
         place = max(items[position].ndim for position in arrays)
         result = result.permute(place, *[dim for dim in range(result.ndim) if dim != place])
     return result.to_dense() if result.sparse_dim == 1 and A.sparse_dim else result
@@ -90,13 +92,19 @@ def _broadcasting(*core_dims: int) -> Callable:
     def rule(axis: Axis, call: Callable, *args: Any, mask: Any = None, **kwargs: Any) -> Any:
         operands, rest = list(args[: len(core_dims)]), args[len(core_dims) :]
         if len(operands) < len(core_dims) or any(isinstance(x, Tensor) for x in kwargs.values()):
-            raise ValueError(f"under vmap, pass the tensors of {call.__name__} by position, and a bias in the values of A")
+            raise ValueError(
+                f"under vmap, pass the tensors of {call.__name__} by position, and a bias in the values of A"
+            )
         if call in (products.spspmm, products.bspspmm) and (rest or mask is not None):
             operands, rest = [*operands, *(rest or [mask])], ()
-        cores = [core + (x.dense_dim if core and isinstance(x, Entries) else 0) for x, core in zip(operands, [*core_dims, 2])]
+        cores = [
+            core + (x.dense_dim if core and isinstance(x, Entries) else 0) for x, core in zip(operands, [*core_dims, 2])
+        ]
         ranks = [len(x.shape) - core for x, core in zip(operands, cores) if hasattr(x, "shape")]
         if min(ranks) < 0:
-            raise ValueError(f"an operand of {call.__name__} has too few dimensions: {[tuple(x.shape) for x in operands]}")
+            raise ValueError(
+                f"an operand of {call.__name__} has too few dimensions: {[tuple(x.shape) for x in operands]}"
+            )
         wholes = [_of_rank(axis.whole_of(x, True), 1 + max(ranks) + core) for x, core in zip(operands, cores)]
         return call(*wholes, *rest, **kwargs)
 
@@ -115,15 +123,21 @@ def _matmul(axis: Axis, call: Callable, a: Any, b: Any, *, sparse: bool = False)
     return _contraction(axis, labelled_product, a, b, products.matmul_labels(a.shape, b.shape), sparse, None)
 
 
-def _dot_general(axis: Axis, call: Callable, a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False, mask: Any = None) -> Any:
-    return _contraction(axis, labelled_product, a, b, dot_general_labels(a.shape, b.shape, dimension_numbers), sparse, mask)
+def _dot_general(
+    axis: Axis, call: Callable, a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False, mask: Any = None
+) -> Any:
+    return _contraction(
+        axis, labelled_product, a, b, dot_general_labels(a.shape, b.shape, dimension_numbers), sparse, mask
+    )
 
 
 def _einsum(axis: Axis, call: Callable, equation: str, *operands: Any, sparse: bool | None = None) -> Any:
     operands = unpacked(operands)
     terms, out, _ = parse(equation, tuple(operand.shape for operand in operands))
     if sparse is None:
-        sparse = is_sparse_by_default([term[: x.sparse_dim] if isinstance(x, Entries) else None for term, x in zip(terms, operands)], out)
+        sparse = is_sparse_by_default(
+            [term[: x.sparse_dim] if isinstance(x, Entries) else None for term, x in zip(terms, operands)], out
+        )
     letters = dict(zip(dict.fromkeys(label for term in terms for label in term), string.ascii_letters[1:]))
     *left, right = ("a" + "".join(letters[label] for label in term) for term in (*terms, out))
     return call(",".join(left) + "->" + right, *(axis.whole_of(x, True) for x in operands), sparse=sparse)
@@ -162,7 +176,9 @@ _RULES: dict[Callable, Callable] = {
     **dict.fromkeys([shape.matrix_transpose, triangles.tril, triangles.triu, triangles.diagonal], _on_matrix),
     **dict.fromkeys(reductions.REDUCTIONS.values(), _reduction),
     **dict.fromkeys([joining.cat, joining.stack, joining.block_diag], _joining),
-    **dict.fromkeys([arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div, arithmetic.pow], _broadcasting(0, 0)),
+    **dict.fromkeys(
+        [arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div, arithmetic.pow], _broadcasting(0, 0)
+    ),
     **dict.fromkeys([arithmetic.maximum, arithmetic.minimum, *arithmetic.COMPARISONS.values()], _broadcasting(0, 0)),
     **dict.fromkeys([products.spspmm, products.bspspmm, kron, matmul_diag], _broadcasting(2, 2)),
     **dict.fromkeys([products.sddmm, bilinear_diag], _broadcasting(2, 2, 2)),
@@ -177,18 +193,26 @@ _RULES: dict[Callable, Callable] = {
     extract: _extract,
     indexing.getitem: _getitem,
     derive.with_values: _with_values,
-    layout.with_blocksize: lambda axis, call, A, blocksize: A.whole if blocksize == A.blocksize else _on_matrix(axis, call, A, blocksize),
+    layout.with_blocksize: lambda axis, call, A, blocksize: (
+        A.whole if blocksize == A.blocksize else _on_matrix(axis, call, A, blocksize)
+    ),
     outer_sum: lambda axis, call, A, u, v: call(axis.whole_of(A), axis.whole_of(u, True), axis.whole_of(v, True)),
     derive.resize: lambda axis, call, A, shape: call(A.whole, (axis.size, *shape)),
     shape.permute: lambda axis, call, A, *dims: call(A.whole, (0, *_shifted(unpacked(dims), A.ndim))),
     shape.flip: lambda axis, call, A, *dims: call(A.whole, _shifted(unpacked(dims), A.ndim)),
-    shape.transpose: lambda axis, call, A, dim0, dim1: call(A.whole, as_dim(dim0, A.ndim) + 1, as_dim(dim1, A.ndim) + 1),
-    shape.flatten: lambda axis, call, A, start_dim=0, end_dim=-1: call(A.whole, as_dim(start_dim, A.ndim) + 1, as_dim(end_dim, A.ndim) + 1),
+    shape.transpose: lambda axis, call, A, dim0, dim1: call(
+        A.whole, as_dim(dim0, A.ndim) + 1, as_dim(dim1, A.ndim) + 1
+    ),
+    shape.flatten: lambda axis, call, A, start_dim=0, end_dim=-1: call(
+        A.whole, as_dim(start_dim, A.ndim) + 1, as_dim(end_dim, A.ndim) + 1
+    ),
     shape.unsqueeze: lambda axis, call, A, dim: call(A.whole, as_dim(dim, A.ndim + 1) + 1),
     shape.squeeze: lambda axis, call, A, dim=None: call(A.whole, _shifted(dim, A.ndim, range(A.ndim))),
     indexing.unbind: lambda axis, call, A, dim=0: call(A.whole, as_dim(dim, A.ndim) + 1),
     indexing.index_select: lambda axis, call, A, dim, index: call(A.whole, as_dim(dim, A.ndim) + 1, index),
-    reductions.softmax: lambda axis, call, A, dim=None, dtype=None: call(A.whole, None if dim is None else as_dim(dim, A.ndim) + 1, dtype),
+    reductions.softmax: lambda axis, call, A, dim=None, dtype=None: call(
+        A.whole, None if dim is None else as_dim(dim, A.ndim) + 1, dtype
+    ),
     reductions.reduce: lambda axis, call, A, name, dim=None, *args, **kwargs: call(
         A.whole, name, _shifted(dim, A.ndim, range(A.sparse_dim)), *args, **kwargs
     ),

@@ -7,25 +7,25 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runtime import Kernel, helper, share_rows, task_count
+from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.segments import normalise
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, dots, fma, load, size, splat, spread, store, where_better
-from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.tiles import channel_group, whole
 from sparsa.kernels.rows import Heads, Rows
 
 
 @helper
-def _plus(score: Any, bias: Any, at: int) -> Any:
+def plus_bias(score: Any, bias: Any, at: int, count: int) -> Any:
     if bias is None:
         return score
-    return score + load(bias, at, score, 0)
+    return score + load(bias, at, score, count)
 
 
 @helper
-def _times(weight: Any, keep: Any, at: int) -> Any:
+def times_keep(weight: Any, keep: Any, at: int, count: int) -> Any:
     if keep is None:
         return weight
-    return weight * load(keep, at, weight, 0)
+    return weight * load(keep, at, weight, count)
 
 
 def _forward(
@@ -44,7 +44,7 @@ def _forward(
         query = load(q, row * heads * key_width, key_zero, key_count)
         for slot in range(start, end):
             key, at = load(k, cols[slot] * heads * key_width, key_zero, key_count), through(order, slot) * heads
-            score = _plus(dots(query, (key,))[0] * splat(scale, zero), bias, at)
+            score = plus_bias(dots(query, (key,))[0] * splat(scale, zero), bias, at, 0)
             store(weights, at, score, 0)
             top = where_better(score, top, True, score, top)
         normalise(weights, heads, order, start, end, top, zero, 0)
@@ -53,7 +53,7 @@ def _forward(
             for slot in range(chunk, min(chunk + CHUNK, end)):
                 at = through(order, slot) * heads
                 value = load(v, cols[slot] * heads * value_width, value_zero, value_count)
-                part = fma(spread(_times(load(weights, at, zero, 0), keep, at), value), value, part)
+                part = fma(spread(times_keep(load(weights, at, zero, 0), keep, at, 0), value), value, part)
             total = total + part
         store(out, row * heads * value_width, total, value_count)
 
@@ -75,7 +75,9 @@ def _backward(
             part = key_zero
             for slot in range(chunk, min(chunk + CHUNK, end)):
                 at, source = through(order, slot) * heads + head, cols[slot] * heads + head
-                pull = _times(dots(incoming, (load(v, source * value_width, value_zero, value_count),))[0], keep, at)
+                pull = times_keep(
+                    dots(incoming, (load(v, source * value_width, value_zero, value_count),))[0], keep, at, 0
+                )
                 change = load(weights, at, zero, 0) * (pull - mean)
                 store(score_grad, at, change, 0)
                 part = fma(spread(change, key_zero), load(k, source * key_width, key_zero, key_count), part)
@@ -99,6 +101,8 @@ def attention(rows: Rows, operands: tuple, out: Tensor, weights: Tensor, heads: 
     _launch(_forward_kernel, rows, out.dtype, heads, scale, *operands, out, weights, torch.finfo(weights.dtype).min)
 
 
-def attention_backward(rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float) -> None:
+def attention_backward(
+    rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float
+) -> None:
     """The gradients of the queries and of the scores, from `grad, k, v, keep, out, weights`."""
     _launch(_backward_kernel, rows, q_grad.dtype, heads, scale, *operands, q_grad, score_grad)

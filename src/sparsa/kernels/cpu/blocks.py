@@ -8,8 +8,8 @@ from torch import Tensor
 from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Kernel, helper, share, share_rows, task_count
-from sparsa.kernels.cpu.simd import Tile, add_outer, load, register_count, size, store_stack
 from sparsa.kernels.cpu.schedule import CHUNK
+from sparsa.kernels.cpu.simd import Tile, add_outer, load, register_count, size, store_stack
 from sparsa.kernels.cpu.tiles import REGISTER_BYTES, locate, tiling
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.rows import Rows
@@ -18,7 +18,8 @@ _SUM_REGISTERS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers; ope
 
 
 @helper
-def _add_product(total: Any, left: Any, depth: int, right: Any, width: int, steps: int, zero: Any, count: int) -> Any:
+def add_product(total: Any, left: Any, depth: int, right: Any, width: int, steps: int, zero: Any, count: int) -> Any:
+    """`total + left @ right` on a stack of tiles. The factors' rows are `depth` and `width` apart."""
     for step in range(steps):
         total = add_outer(total, left + step, depth, load(right, step * width, zero, count))
     return total
@@ -41,7 +42,7 @@ def _block_spmm(
                 part = zeros
                 for slot in range(chunk, min(chunk + run, indptr[row + 1])):
                     block = values + (through(order, slot) * height + top) * depth
-                    part = _add_product(part, block, depth, x + cols[slot] * depth * width, width, depth, zero, count)
+                    part = add_product(part, block, depth, x + cols[slot] * depth * width, width, depth, zero, count)
                 total = total + part
             store_stack(out + (row * height + top) * width, width, total, zero, count)
 
@@ -62,14 +63,15 @@ def _block_sampled(
                 top, total = min(step, height - band), zeros
                 for chunk in range(0, width, CHUNK):
                     operands = left + (top * width + chunk), width, right + (chunk * depth + offset), depth
-                    total = total + _add_product(zeros, *operands, min(CHUNK, width - chunk), zero, count)
+                    total = total + add_product(zeros, *operands, min(CHUNK, width - chunk), zero, count)
                 store_stack(block + (top * depth + offset), depth, total, zero, count)
 
 
 _spmm_kernel, _sampled_kernel = Kernel(_block_spmm), Kernel(_block_sampled)
 
 
-def _register_tile(dtype: torch.dtype, height: int, width: int) -> tuple[Tile, Tile, int, int]:
+def register_tile(dtype: torch.dtype, height: int, width: int) -> tuple[Tile, Tile, int, int]:
+    """A stack of tiles that fills half the registers, one tile, how many cover `width`, and the last's start."""
     tile, _, _, tiles, last = tiling(dtype, width, most=_SUM_REGISTERS // 4)
     band = 1 << min(height, 8, _SUM_REGISTERS // tile.registers).bit_length() - 1
     return tile._replace(registers=band * tile.registers, ragged=False), tile, tiles, last
@@ -84,7 +86,7 @@ def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
     """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
     channels, _, height, depth = values.shape
     width = x.shape[-1]
-    zeros, zero, tiles, last = _register_tile(x.dtype, height, width)
+    zeros, zero, tiles, last = register_tile(x.dtype, height, width)
     tasks = min(rows.count, task_count((rows.nnz * depth + rows.count) * height * min(width, 64) // 16))
     _spmm_kernel(
         tasks * tiles * channels, tasks, rows.count, rows.col_count, rows.indptr, rows.cols, rows.order,
@@ -99,5 +101,5 @@ def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
     tasks = min(rows.nnz, task_count(rows.nnz * height * depth * width // 16))
     _sampled_kernel(
         tasks * channels, tasks, rows.count, rows.col_count, rows.nnz, rows.row_of_slot(), rows.cols, rows.order,
-        _widened(a), _widened(contiguous(b.mT)), out, height, depth, width, *_register_tile(a.dtype, height, depth),
+        _widened(a), _widened(contiguous(b.mT)), out, height, depth, width, *register_tile(a.dtype, height, depth),
     )  # fmt: skip

@@ -26,12 +26,11 @@ def _copy_checked(task: int, tasks: int, dims: int, nnz: int, source: Any, out: 
 _copy_checked_kernel = Kernel(_copy_checked)
 
 
-def copy_checked(indices: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-    """A copy of `indices` in `dtype`, or `None` if one is outside `shape`."""
-    source, out, tasks = packed(indices), empty(indices.shape, indices, dtype), task_count(indices.numel() // 2)
-    faults = words(tasks)
-    _copy_checked_kernel(tasks, tasks, *indices.shape, source, out, words(shape), faults)
-    return None if any(faults) else out
+def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> bool:
+    """Copy `indices` to `out`, and say whether all are inside `shape`."""
+    tasks = task_count(indices.numel() // 2)
+    _copy_checked_kernel(tasks, tasks, *indices.shape, packed(indices), out, words(shape), faults := words(tasks))
+    return not any(faults)
 
 
 def _ordering(task: int, tasks: int, dims: int, nnz: int, coords: Any, results: Any) -> None:
@@ -62,10 +61,11 @@ def ordering(coords: Tensor) -> int:
 def _linear(task: int, tasks: int, dims: int, nnz: int, coords: Any, strides: Any, out: Any) -> None:
     first, last = share(task, tasks, nnz)
     for entry in range(first, last):
-        total = 0
-        for dim in range(dims):
-            total += coords[dim * nnz + entry] * strides[dim]
-        out[entry] = total
+        out[entry] = 0
+    for dim in range(dims):  # a dimension at a time, which the compiler vectorises
+        line, stride = coords + dim * nnz, strides[dim]
+        for entry in range(first, last if stride else first):
+            out[entry] += line[entry] * stride
 
 
 _linear_kernel = Kernel(_linear)
@@ -75,8 +75,26 @@ def linear(coords: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor
     """`strides · coords[:, e]` for each entry."""
     dims, nnz = coords.shape
     out, tasks = empty((nnz,), coords, dtype), task_count(coords.numel())
-    _linear_kernel(tasks, tasks, Static(dims), nnz, coords, words(strides), out)
+    _linear_kernel(tasks, tasks, dims, nnz, coords, words(strides), out)
     return out
+
+
+def _unravel(task: int, tasks: int, nnz: int, ids: Any, dims: int, sizes: Any, out: Any) -> None:
+    first, last = share(task, tasks, nnz)
+    for entry in range(first, last):
+        rest = ids[entry]
+        for dim in range(dims - 1, 0, -1):
+            rest, out[dim * nnz + entry] = divmod(rest, sizes[dim])
+        out[entry] = rest
+
+
+_unravel_kernel = Kernel(_unravel)
+
+
+def unravel(ids: Tensor, sizes: Sequence[int], out: Tensor) -> None:
+    """The coordinates in a grid of `sizes` of the row-major positions `ids`."""
+    tasks = task_count(out.numel())
+    _unravel_kernel(tasks, tasks, ids.shape[0], ids, Static(len(sizes)), words(sizes), out)
 
 
 @helper

@@ -35,7 +35,9 @@ def _finish(i: int, a_stop: int, j: int, b_stop: int, slot: int, a: Any, b: Any,
     return slot + a_stop - i + b_stop - j
 
 
-def _merge(task: int, parts: int, a: Any, a_count: int, b: Any, b_count: int, a_slots: Any, b_slots: Any, counts: Any) -> None:
+def _merge(
+    task: int, parts: int, a: Any, a_count: int, b: Any, b_count: int, a_slots: Any, b_slots: Any, counts: Any
+) -> None:
     # Each step waits for the one before, so a task takes two parts in turns.
     i, i_stop, j, j_stop = _share(2 * task, parts, a, a_count, b, b_count)
     k, k_stop, m, m_stop = _share(2 * task + 1, parts, a, a_count, b, b_count)
@@ -49,11 +51,15 @@ def _merge(task: int, parts: int, a: Any, a_count: int, b: Any, b_count: int, a_
 
 
 @helper
-def _settle(first: int, last: int, start: int, slots: Any, dims: int, coords: Any, count: int, out: Any, total: int) -> None:
+def _settle(
+    first: int, last: int, start: int, slots: Any, dims: int, coords: Any, count: int, out: Any, total: int
+) -> None:
     for entry in range(first, last):
-        slots[entry] = slot = slots[entry] + start
-        for dim in range(dims):
-            out[dim * total + slot] = coords[dim * count + entry]
+        slots[entry] += start
+    for dim in range(dims):
+        line, target = coords + dim * count, out + dim * total
+        for entry in range(first, last):
+            target[slots[entry]] = line[entry]
 
 
 def _unite(
@@ -79,7 +85,7 @@ def merge(a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor) -> tuple[Ten
     _merge_kernel(parts // 2, parts, a, a_count, b, b_count, *slots, counts)
     starts = words(itertools.accumulate(counts, initial=0))
     out = empty((dims, starts[-1]), a_coords)
-    _unite_kernel(parts, parts, a, a_count, b, b_count, *slots, starts, Static(dims), a_coords, b_coords, out)
+    _unite_kernel(parts, parts, a, a_count, b, b_count, *slots, starts, dims, a_coords, b_coords, out)
     return out, *slots
 
 

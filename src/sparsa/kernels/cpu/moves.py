@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.pointers import through
+from sparsa.kernels.cpu.runtime import Kernel, Static, share, share_rows, task_count, words
 from sparsa.kernels.cpu.simd import Tile, size, transpose_square
-from sparsa.kernels.cpu.runtime import Kernel, Static, share, share_rows, task_count
 from sparsa.kernels.cpu.tiles import REGISTER_BYTES
 from sparsa.kernels.memory import empty, index_dtype, packed
 
@@ -52,14 +53,31 @@ def _expand(task: int, tasks: int, count: int, starts: Any, offsets: Any, owners
 _expand_kernel = Kernel(_expand)
 
 
-def expand_ranges(starts: Tensor | None, offsets: Tensor) -> tuple[Tensor, Any]:
-    """Lay ranges end to end, range `n` at `offsets[n]`: the range of each slot, and its position if `starts` is given."""
-    count, total = offsets.shape[0] - 1, int(offsets[-1])
-    owners = empty((total,), offsets, index_dtype(count))
+def expand_ranges(starts: Tensor | None, offsets: Tensor, owners: Tensor | None = None) -> tuple[Tensor, Any]:
+    """Lay ranges end to end, range `n` at `offsets[n]`: each slot's range, and its position if there are `starts`."""
+    count, total = offsets.shape[0] - 1, int(offsets[-1]) if owners is None else owners.shape[0]
+    owners = empty((total,), offsets, index_dtype(count)) if owners is None else owners
     positions = None if starts is None else empty((total,), starts)
     tasks = task_count(total + 4 * count)
     _expand_kernel(tasks, tasks, count, starts, offsets, owners, positions)
     return owners, positions
+
+
+def _shift(task: int, tasks: int, count: int, bounds: Any, amounts: Any, numbers: Any) -> None:
+    first, last = share(task, tasks, bounds[count])
+    for item in range(max(lower_bound(bounds, count, first) - 1, 0), lower_bound(bounds, count, last)):
+        amount = amounts[item]
+        for slot in range(max(bounds[item], first), min(bounds[item + 1], last)):
+            numbers[slot] += amount
+
+
+_shift_kernel = Kernel(_shift)
+
+
+def shift_ranges(numbers: Tensor, bounds: list[int], amounts: list[int]) -> None:
+    """Add `amounts[n]` to `numbers[bounds[n]:bounds[n + 1]]`."""
+    tasks = task_count(bounds[-1] // 4)
+    _shift_kernel(tasks, tasks, len(bounds) - 1, words(bounds), words(amounts), numbers)
 
 
 def _transpose(task: int, tasks: int, items: int, height: int, width: int, source: Any, out: Any, square: Any) -> None:

@@ -12,7 +12,7 @@ from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, trailing_zeros
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, task_count, words
 from sparsa.kernels.cpu.simd import Tile, load, nonzero_bits
 from sparsa.kernels.cpu.tiles import whole
-from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.memory import empty, index_dtype, packed
 
 
 def _mark_elements(task: int, tasks: int, count: int, x: Any, word: Any, bits: Any, counts: Any) -> None:
@@ -100,3 +100,22 @@ def nonzero(x: Tensor, grid: Sequence[int], height: int, run: int) -> Tensor:
     coords = empty((len(grid), nnz), x, index_dtype(max(grid)))
     _list_kernel(tasks, tasks, count, bits, Static(len(grid)), words(grid), words(starts), nnz, coords)
     return coords
+
+
+def _count(task: int, tasks: int, count: int, length: int, x: Any, out: Any) -> None:
+    first, last = share(task, tasks, count)
+    for row in range(first, last):
+        total = 0
+        for element in range(row * length, (row + 1) * length):
+            total += x[element] != 0
+        out[row] = total
+
+
+_count_kernel = Kernel(_count)
+
+
+def count_nonzero(x: Tensor) -> Tensor:
+    """The number of elements in each row that are not zero."""
+    out, tasks = empty(x.shape[:1], x, torch.int64), task_count(x.numel() // 8)
+    _count_kernel(tasks, tasks, *x.shape, packed(x), out)
+    return out

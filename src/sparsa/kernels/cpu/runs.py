@@ -7,8 +7,19 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
-from sparsa.kernels.cpu.simd import best_lane, channel_zeros, exp, fold, load, padded, size, splat, spread, store
-from sparsa.kernels.cpu.simd import where_better
+from sparsa.kernels.cpu.simd import (
+    best_lane,
+    channel_zeros,
+    exp,
+    fold,
+    load,
+    padded,
+    size,
+    splat,
+    spread,
+    store,
+    where_better,
+)
 from sparsa.kernels.cpu.tiles import one_register
 from sparsa.kernels.rows import Rows
 
@@ -37,7 +48,9 @@ def _best(slot: int, end: int, x: Any, run: Any, is_max: int, worst: Any) -> Any
     return best_lane(best, is_max)
 
 
-def _extreme(task: int, tasks: int, count: int, indptr: Any, x: Any, out: Any, run: Any, is_max: int, worst: float) -> None:
+def _extreme(
+    task: int, tasks: int, count: int, indptr: Any, x: Any, out: Any, run: Any, is_max: int, worst: float
+) -> None:
     first, stop = share_rows(task, tasks, indptr, count)
     for row in range(first, stop):
         start, end = indptr[row], indptr[row + 1]

@@ -160,7 +160,9 @@ def _source_digest() -> bytes:
 
 
 def _compile(body: Callable, kinds: tuple) -> Any:
-    name = f"{body.__name__}_{hashlib.sha256(_source_digest() + repr((body.__module__, kinds)).encode()).hexdigest()[:16]}"
+    name = (
+        f"{body.__name__}_{hashlib.sha256(_source_digest() + repr((body.__module__, kinds)).encode()).hexdigest()[:16]}"
+    )
     _signatures[name] = kinds
 
     def run(words: Any) -> None:

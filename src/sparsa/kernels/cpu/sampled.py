@@ -32,12 +32,21 @@ def _sampled(
         cursor = indptr[bounds[window + 1]]
         for visit in range(bounds[window], bounds[window + 1]):
             piece = visits[visit]
-            slot, end, row = indptr[piece], indptr[piece + 1], load(left, through(owners, piece) * stride, zero, count)
+            slot, end = indptr[piece], indptr[piece + 1]
+            if slot == end:
+                continue
+            row = load(left, through(owners, piece) * stride, zero, count)
             if reads_ahead:
                 cursor = read_ahead(cursor, end - slot, cols, order, out, groups * per_tile)
             while slot + 4 <= end:
-                first, second = load(right, cols[slot] * stride, zero, count), load(right, cols[slot + 1] * stride, zero, count)
-                third, fourth = load(right, cols[slot + 2] * stride, zero, count), load(right, cols[slot + 3] * stride, zero, count)
+                first, second = (
+                    load(right, cols[slot] * stride, zero, count),
+                    load(right, cols[slot + 1] * stride, zero, count),
+                )
+                third, fourth = (
+                    load(right, cols[slot + 2] * stride, zero, count),
+                    load(right, cols[slot + 3] * stride, zero, count),
+                )
                 results = dots(row, (first, second, third, fourth))
                 _put(results[0], slot, *where)
                 _put(results[1], slot + 1, *where)
@@ -60,8 +69,9 @@ def _plan(rows: Rows, sizes: Sizes, dtype: torch.dtype, other: torch.dtype) -> C
     def bind(start: int, stop: int, adds: bool) -> Callable[..., None]:
         zero, shape = whole(dtype, min(step, stop - start), tile.channels, tile.repeat), (groups, width, start, stop)
         return _kernel.bind(
-            visits.windows * groups, *visits, pieces.rows.indptr, rows.cols, rows.order, pieces.owners, zero, Static(adds),
-            *(map(Static, shape) if groups * width == tile.lanes else shape), dtype, other, accumulator(dtype) if last else dtype,
+            visits.windows * groups, *visits, pieces.rows.indptr, rows.cols, rows.order, pieces.owners,
+            zero, Static(adds), *(map(Static, shape) if groups * width == tile.lanes else shape),
+            dtype, other, accumulator(dtype) if last else dtype,
         )  # fmt: skip
 
     if not last:

@@ -10,8 +10,8 @@ from sparsa.kernels.cpu import runs
 from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, share_rows, task_count
-from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.schedule import CHUNK, schedule
+from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import empty
 from sparsa.kernels.rows import Rows
@@ -107,7 +107,9 @@ def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: 
     if values is None and winners is None and runs.suits(rows, x):
         return runs.extreme(rows, x, out, is_max)
     tensors = values, x, out, winners
-    launch = rows.kept(_plan_extreme, out.numel() // rows.count, is_max, *[t if t is None else t.dtype for t in tensors])
+    launch = rows.kept(
+        _plan_extreme, out.numel() // rows.count, is_max, *[t if t is None else t.dtype for t in tensors]
+    )
     launch(*[tensor for tensor in tensors if tensor is not None])
 
 
@@ -125,7 +127,12 @@ def normalise(scores: Any, stride: int, order: Any, start: int, end: int, top: A
     one = splat(1, zero)
     scale = one / where_better(total, one, True, total, one)  # under one only if every score is -inf
     for slot in range(start, end):
-        store(scores, through(order, slot) * stride, load(scores, through(order, slot) * stride, zero, count) * scale, count)
+        store(
+            scores,
+            through(order, slot) * stride,
+            load(scores, through(order, slot) * stride, zero, count) * scale,
+            count,
+        )
 
 
 def _softmax(
@@ -154,4 +161,6 @@ def softmax(rows: Rows, scores: Tensor, out: Tensor) -> None:
         return runs.softmax(rows, scores, out)
     width = scores.numel() // rows.nnz
     tile, tasks = tiling(scores.dtype, width, most=1).tile, task_count(scores.numel() * 8)
-    _softmax_kernel(tasks, tasks, rows.count, rows.indptr, rows.order, scores, out, torch.finfo(out.dtype).min, tile, width)
+    _softmax_kernel(
+        tasks, tasks, rows.count, rows.indptr, rows.order, scores, out, torch.finfo(out.dtype).min, tile, width
+    )

@@ -1,7 +1,6 @@
 """Choosing entries by their coordinates."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -76,7 +75,9 @@ def narrow(
     coords: Tensor, entries: slice | Tensor, tests: dict[int, range], kept: dict[int, range]
 ) -> tuple[Tensor, slice | Tensor]:
     """Those of `entries` that lie in the ranges `tests`: their ranks in the ranges `kept`, and which they are."""
-    first, count = (entries.start, entries.stop - entries.start) if isinstance(entries, slice) else (0, entries.shape[0])
+    first, count = (
+        (entries.start, entries.stop - entries.start) if isinstance(entries, slice) else (0, entries.shape[0])
+    )
     listed = None if isinstance(entries, slice) else entries
     nnz, tasks, bits, starts, total, positions = coords.shape[1], task_count(count), None, None, count, listed
     where = tasks, tasks, count, first, listed, coords, nnz

@@ -212,7 +212,9 @@ def _fold(builder: ir.IRBuilder, vector: Vector, registers: list, run: int, step
         span = lanes * min(len(registers), 2)
         low = [n for n in range(span) if n % run < run // 2]
         high = [n + run // 2 for n in low]
-        registers = [_plus(builder, vector.pick(builder, *pair, low), vector.pick(builder, *pair, high)) for pair in pairs]
+        registers = [
+            _plus(builder, vector.pick(builder, *pair, low), vector.pick(builder, *pair, high)) for pair in pairs
+        ]
         run, lanes = run // 2, len(low)
     return registers[0]
 
@@ -239,7 +241,7 @@ def _products(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value, r
     pairs, sums = list(zip(vector.split(builder, a), vector.split(builder, b))), []
     for start in range(0, len(pairs), run):
         chains = [vector.register(None)] * (1 + (run > 4))
-        for index, pair in enumerate(pairs[start : start + run]):
+        for pair in pairs[start : start + run]:
             chains.append(_multiply_add(builder, vector.parts, *pair, chains.pop(0)))
         sums.append(_plus(builder, *chains) if len(chains) > 1 else chains[0])
     return sums
@@ -252,7 +254,9 @@ def dots(typing: Any, a: Any, others: Any) -> Any:
     run, step = _runs(tile)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        each = [_products(builder, a, args[0], b, max(run // tile.lanes, 1)) for b in cgutils.unpack_tuple(builder, args[1])]
+        each = [
+            _products(builder, a, args[0], b, max(run // tile.lanes, 1)) for b in cgutils.unpack_tuple(builder, args[1])
+        ]
         if tile.channels == 1 and tile.lanes >= len(each):
             together = _fold(builder, a, [register for (register,) in each], tile.lanes, 1)
             sums = [a.pick(builder, together, together, [n]) for n in range(len(each))]
@@ -333,7 +337,9 @@ def padded(typing: Any, vector: Any, count: Any, filling: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         mask = _first_lanes(builder, list(range(vector.tile.lanes)), args[1])
-        return vector.join(builder, [builder.select(mask, *vector.split(builder, args[0]), *vector.split(builder, args[2]))])
+        return vector.join(
+            builder, [builder.select(mask, *vector.split(builder, args[0]), *vector.split(builder, args[2]))]
+        )
 
     return vector(vector, types.int64, vector), generate
 

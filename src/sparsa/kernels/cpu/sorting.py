@@ -16,6 +16,7 @@ from sparsa.kernels.rows import UNSORTED, Rows, Sorted
 
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS  # so many write positions stay in the first cache
+_GAP = 32  # keeps the counts of two threads off one cache line
 _BUCKET_BITS = 13  # and a bucket of about this many bits of entries, with its copy, in the second
 
 
@@ -35,7 +36,7 @@ def _row_pointers(task: int, tasks: int, nnz: int, ids: Any, count: int, indptr:
 
 def _count_buckets(part: int, parts: int, nnz: int, keys: Any, shift: int, buckets: int, counts: Any) -> None:
     first, last = share(part, parts, nnz)
-    mine = counts + part * buckets
+    mine = counts + part * (buckets + _GAP)
     for bucket in range(buckets):
         mine[bucket] = 0
     for entry in range(first, last):
@@ -46,8 +47,8 @@ def _start_buckets(_: int, parts: int, buckets: int, counts: Any, indptr: Any) -
     total = indptr[0] = 0
     for bucket in range(buckets):
         for part in range(parts):
-            count = counts[part * buckets + bucket]
-            counts[part * buckets + bucket] = total
+            count = counts[part * (buckets + _GAP) + bucket]
+            counts[part * (buckets + _GAP) + bucket] = total
             total += count
         indptr[bucket + 1] = total
 
@@ -56,7 +57,7 @@ def _distribute(
     part: int, parts: int, nnz: int, keys: Any, shift: int, buckets: int, counts: Any, entry_bits: int, out: Any
 ) -> None:
     first, last = share(part, parts, nnz)
-    mine = counts + part * buckets
+    mine = counts + part * (buckets + _GAP)
     for entry in range(first, last):
         key = keys[entry]
         slot = mine[key >> shift]
@@ -72,7 +73,10 @@ def _counting_sort(keys: Tensor, shift: Any, buckets: int, out: Tensor) -> Tenso
     """Group entries stably by `key >> shift`, as words of the key's other bits and the entry. Returns the bounds."""
     nnz = keys.shape[0]
     parts = thread_count(min(task_count(2 * nnz), nnz // max(buckets, 1) + 1))
-    counts, indptr = empty((parts, buckets), keys, index_dtype(nnz)), empty((buckets + 1,), keys, index_dtype(nnz))
+    counts, indptr = (
+        empty((parts, buckets + _GAP), keys, index_dtype(nnz)),
+        empty((buckets + 1,), keys, index_dtype(nnz)),
+    )
     _count_kernel(parts, parts, nnz, keys, shift, buckets, counts)
     _start_kernel(1, parts, buckets, counts, indptr)
     _distribute_kernel(parts, parts, nnz, keys, shift, buckets, counts, nnz.bit_length(), out)

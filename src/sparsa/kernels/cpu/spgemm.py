@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, helper, share_rows, task_count, thread_count
-from sparsa.kernels.cpu.simd import fma, load, size, store
 from sparsa.kernels.cpu.schedule import CHUNK
+from sparsa.kernels.cpu.simd import fma, load, size, store
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import empty, index_dtype, zeros
 from sparsa.kernels.rows import Matrix, Rows
@@ -218,7 +218,7 @@ def _choose(c: Rows, a: Rows, b: Rows, is_complete: bool) -> Tensor | None:
 
 
 def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) -> None:
-    """The values of `a @ b` at the entries of `c`, for each channel. A complete `c` holds every entry of the product."""
+    """The values of `a @ b` at the entries of `c`, by channel. A complete `c` holds every entry of the product."""
     a_values, b_values, out = operands
     a_rows, b_rows, c_rows = a.rows(), b.rows(), c.rows()
     work = c_rows.kept_with((a_rows, b_rows), _choose, is_complete)

@@ -17,7 +17,9 @@ from sparsa.kernels.rows import Pieces, Rows, Sizes
 
 
 @helper
-def _add_entry(total: Any, slot: int, cols: Any, order: Any, values: Any, channels: int, x: Any, stride: int, count: int) -> Any:
+def _add_entry(
+    total: Any, slot: int, cols: Any, order: Any, values: Any, channels: int, x: Any, stride: int, count: int
+) -> Any:
     row = load(x, through(cols, slot) * stride, total, count)
     if values is None:
         return total + row
@@ -45,8 +47,9 @@ def _sum_chunk(slot: int, end: int, zero: Any, operands: tuple) -> Any:
 
 
 def _spmm(
-    task: int, windows: int, bounds: Any, visits: Any, reads_ahead: int, indptr: Any, cols: Any, order: Any, targets: Any,
-    zero: Any, run: Any, groups: int, width: int, tiles: int, last: int, values: Any, x: Any, out: Any, scratch: Any,
+    task: int, windows: int, bounds: Any, visits: Any, reads_ahead: int, indptr: Any, cols: Any, order: Any,
+    targets: Any, zero: Any, run: Any, groups: int, width: int, tiles: int, last: int, values: Any, x: Any,
+    out: Any, scratch: Any,
 ) -> None:  # fmt: skip
     window, stride, per_tile = task % windows, groups * width, size(channel_zeros(zero))
     group, offset, count = locate(task // windows, tiles, last, width, size(zero))

@@ -15,16 +15,19 @@ from sparsa.kernels.rows import Heads, Pieces, Rows, Sizes
 
 
 @triton.jit
-def _head_rows(x: tl.tensor, index: tl.tensor, mask: tl.tensor, width: tl.tensor, TILE: tl.constexpr, SUM: tl.constexpr) -> tl.tensor:
+def _head_rows(
+    x: tl.tensor, index: tl.tensor, mask: tl.tensor, width: tl.tensor, TILE: tl.constexpr, SUM: tl.constexpr
+) -> tl.tensor:
     feature = tl.arange(0, TILE)[None, :]
     return tl.load(x + index * width + feature, mask & (feature < width), 0).to(SUM)
 
 
 @triton.jit
 def _forward(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, heads: tl.tensor,
-    key_width: tl.tensor, value_width: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor, out: tl.tensor, scratch: tl.tensor,
-    scores: tl.tensor, tops: tl.tensor, scratch_tops: tl.tensor, totals: tl.tensor, scratch_totals: tl.tensor, LOWEST: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor,
+    order: tl.tensor, heads: tl.tensor, key_width: tl.tensor, value_width: tl.tensor, q: tl.tensor, k: tl.tensor,
+    v: tl.tensor, bias: tl.tensor, keep: tl.tensor, out: tl.tensor, scratch: tl.tensor, scores: tl.tensor,
+    tops: tl.tensor, scratch_tops: tl.tensor, totals: tl.tensor, scratch_totals: tl.tensor, LOWEST: tl.constexpr,
     SCALE: tl.constexpr, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(count, PIECES)
@@ -53,17 +56,20 @@ def _forward(
             result = result * fade + weight * _head_rows(v, source, stored, value_width, VALUES, SUM)
     target, feature = tl.load(targets + piece, live, 0), tl.arange(0, VALUES)[None, :]
     result /= tl.where(total == 0, 1, total)
-    store_pieces(out, scratch, target, heads * value_width, head * value_width + feature, result, live & (feature < value_width))
+    store_pieces(
+        out, scratch, target, heads * value_width, head * value_width + feature, result, live & (feature < value_width)
+    )
     store_pieces(tops, scratch_tops, target, heads, head, top, live)
     store_pieces(totals, scratch_totals, target, heads, head, total, live)
 
 
 @triton.jit
 def _backward(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, heads: tl.tensor,
-    key_width: tl.tensor, value_width: tl.tensor, grad: tl.tensor, k: tl.tensor, v: tl.tensor, keep: tl.tensor, out: tl.tensor, weights: tl.tensor,
-    q_grad: tl.tensor, scratch: tl.tensor, score_grad: tl.tensor,
-    SCALE: tl.constexpr, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, SUM: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor,
+    order: tl.tensor, heads: tl.tensor, key_width: tl.tensor, value_width: tl.tensor, grad: tl.tensor, k: tl.tensor,
+    v: tl.tensor, keep: tl.tensor, out: tl.tensor, weights: tl.tensor, q_grad: tl.tensor, scratch: tl.tensor,
+    score_grad: tl.tensor, SCALE: tl.constexpr, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(count, PIECES)
     first, head = (tl.program_id(0) % blocks).to(tl.int64) * PIECES, tl.program_id(0) // blocks
@@ -86,7 +92,9 @@ def _backward(
             result += change * _head_rows(k, source, stored, key_width, KEYS, SUM)
     target, feature = tl.load(targets + piece, live, 0), tl.arange(0, KEYS)[None, :]
     result *= tl.full((1, 1), SCALE, SUM)
-    store_pieces(q_grad, scratch, target, heads * key_width, head * key_width + feature, result, live & (feature < key_width))
+    store_pieces(
+        q_grad, scratch, target, heads * key_width, head * key_width + feature, result, live & (feature < key_width)
+    )
 
 
 def _launch(kernel: Any, pieces: Pieces, heads: Heads, scale: float, *arguments: Any, **constants: Any) -> None:
@@ -114,7 +122,9 @@ def attention(rows: Rows, operands: tuple, out: Tensor, weights: Tensor, heads: 
     rescale(rows, weights, tops, totals, weights)
 
 
-def attention_backward(rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float) -> None:
+def attention_backward(
+    rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float
+) -> None:
     """The gradients of the queries and of the scores, from `grad, k, v, keep, out, weights`."""
     pieces, stride = pieces_of(rows), heads.count * heads.key_width
     parts = scratch_for(pieces, stride, q_grad)

@@ -13,14 +13,31 @@ from sparsa.kernels.rows import Matrix, Rows
 
 
 @triton.jit
-def _panel(block: tl.tensor, head: tl.tensor, heads: tl.tensor, LINES: tl.constexpr, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+def _panel(
+    block: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    LINES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> tl.tensor:
     """The offsets and the mask of one head's part of a block of rows."""
     line, feature = tl.arange(0, DOWN)[:, None], tl.arange(0, ACROSS)[None, :]
     return ((block.to(tl.int64) * LINES + line) * heads + head) * WIDTH + feature, (line < LINES) & (feature < WIDTH)
 
 
 @triton.jit
-def _read(x: tl.tensor, block: tl.tensor, head: tl.tensor, heads: tl.tensor, LINES: tl.constexpr, WIDTH: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+def _read(
+    x: tl.tensor,
+    block: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    LINES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> tl.tensor:
     offsets, mask = _panel(block, head, heads, LINES, WIDTH, DOWN, ACROSS)
     return tl.load(x + offsets, mask, 0)
 
@@ -41,9 +58,10 @@ def _scores(
 
 @triton.jit
 def _forward(
-    indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, count: tl.tensor, heads: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor,
-    out: tl.tensor, statistics: tl.tensor, R: tl.constexpr, C: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
-    R2: tl.constexpr, C2: tl.constexpr, D2: tl.constexpr, E2: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
+    indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, count: tl.tensor, heads: tl.tensor, q: tl.tensor,
+    k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor, out: tl.tensor, statistics: tl.tensor,
+    R: tl.constexpr, C: tl.constexpr, D: tl.constexpr, E: tl.constexpr, R2: tl.constexpr, C2: tl.constexpr,
+    D2: tl.constexpr, E2: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0) % count, tl.program_id(0) // count
     query = _read(q, row, head, heads, R, D, R2, D2)
@@ -69,10 +87,11 @@ def _forward(
 
 @triton.jit
 def _backward(
-    indptr: tl.tensor, others: tl.tensor, order: tl.tensor, count: tl.tensor, heads: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor,
-    grad: tl.tensor, means: tl.tensor, statistics: tl.tensor, first_grad: tl.tensor, v_grad: tl.tensor, score_grad: tl.tensor,
-    R: tl.constexpr, C: tl.constexpr, D: tl.constexpr, E: tl.constexpr,
-    R2: tl.constexpr, C2: tl.constexpr, D2: tl.constexpr, E2: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
+    indptr: tl.tensor, others: tl.tensor, order: tl.tensor, count: tl.tensor, heads: tl.tensor, q: tl.tensor,
+    k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor, grad: tl.tensor, means: tl.tensor,
+    statistics: tl.tensor, first_grad: tl.tensor, v_grad: tl.tensor, score_grad: tl.tensor, R: tl.constexpr,
+    C: tl.constexpr, D: tl.constexpr, E: tl.constexpr, R2: tl.constexpr, C2: tl.constexpr, D2: tl.constexpr,
+    E2: tl.constexpr, SCALE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Along a row for the gradient of `q`, or, given `v_grad`, down a column for those of `k` and `v`."""
     own, head = tl.program_id(0) % count, tl.program_id(0) // count
@@ -118,6 +137,11 @@ def _launch(kernel: Any, rows: Rows, scale: float, q: Tensor, k: Tensor, v: Tens
         q, k, v, *arguments, **sizes, SCALE=scale, PRECISION=dot_precision(q.dtype),
         num_warps=8 if is_large else 4, num_stages=1 if is_large or q.itemsize > 2 else 2,
     )  # fmt: skip
+
+
+def fuses_blocks(dtype: torch.dtype, size: int) -> bool:
+    """Whether blocks and heads of up to `size` fit shared memory."""
+    return dtype != torch.float64 and size * dtype.itemsize <= 256
 
 
 def block_attention(rows: Rows, operands: tuple, out: Tensor, statistics: Tensor, scale: float) -> None:

@@ -20,9 +20,10 @@ def entry_at(order: tl.tensor, slot: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block_spmm(
-    indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor, nnz: tl.tensor, values: tl.tensor, x: tl.tensor, out: tl.tensor,
-    width: tl.tensor, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
-    BAND: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
+    indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor,
+    nnz: tl.tensor, values: tl.tensor, x: tl.tensor, out: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr, BAND: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     program, bands, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(HEIGHT, BAND), tl.cdiv(width, FEATURES)
     line = program % bands * BAND + tl.arange(0, BAND)[:, None]
@@ -43,9 +44,10 @@ def _block_spmm(
 
 @triton.jit
 def _block_sampled(
-    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor,
-    width: tl.tensor, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
-    BAND: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
+    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor,
+    nnz: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr, BAND: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     program, bands, steps = tl.program_id(0).to(tl.int64), tl.cdiv(HEIGHT, BAND), tl.cdiv(DEPTH, STEP)
     line = program % bands * BAND + tl.arange(0, BAND)[:, None]

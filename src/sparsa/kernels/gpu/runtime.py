@@ -77,7 +77,15 @@ def through(table: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_pieces(out: tl.tensor, scratch: tl.tensor, target: tl.tensor, stride: tl.tensor, column: tl.tensor, result: tl.tensor, mask: tl.tensor) -> None:
+def store_pieces(
+    out: tl.tensor,
+    scratch: tl.tensor,
+    target: tl.tensor,
+    stride: tl.tensor,
+    column: tl.tensor,
+    result: tl.tensor,
+    mask: tl.tensor,
+) -> None:
     """Write whole rows to `out`, and the parts of cut rows to `scratch`."""
     if scratch is not None:
         tl.store(scratch + (-1 - target) * stride + column, result, mask & (target < 0))

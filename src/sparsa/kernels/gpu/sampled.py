@@ -10,8 +10,8 @@ from sparsa.kernels.rows import Rows, Sizes
 
 @triton.jit
 def _sampled(
-    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, width: tl.tensor, channels: tl.tensor,
-    feature_stride: tl.tensor, channel_stride: tl.tensor,
+    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor,
+    out: tl.tensor, width: tl.tensor, channels: tl.tensor, feature_stride: tl.tensor, channel_stride: tl.tensor,
     ENTRIES: tl.constexpr, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(nnz, ENTRIES)
@@ -25,7 +25,9 @@ def _sampled(
     for step in range(0, width, FEATURES):
         feature = step + tl.arange(0, FEATURES)[None, None, :]
         mask, offset = live[:, :, None] & (feature < width), feature.to(tl.int64) * feature_stride
-        total += tl.load(left[:, :, None] + offset, mask, 0).to(SUM) * tl.load(right[:, :, None] + offset, mask, 0).to(SUM)
+        total += tl.load(left[:, :, None] + offset, mask, 0).to(SUM) * tl.load(right[:, :, None] + offset, mask, 0).to(
+            SUM
+        )
     tl.store(out + through(order, slot, stored) * channels + channel, tl.sum(total, 2).to(out.dtype.element_ty), live)
 
 

@@ -13,9 +13,10 @@ from sparsa.kernels.rows import Pieces, Rows, Sizes
 
 @triton.jit
 def _extreme(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, values: tl.tensor, x: tl.tensor, labels: tl.tensor,
-    out: tl.tensor, scratch: tl.tensor, winners: tl.tensor, scratch_winners: tl.tensor, width: tl.tensor,
-    IS_MAX: tl.constexpr, PIECES: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor,
+    values: tl.tensor, x: tl.tensor, labels: tl.tensor, out: tl.tensor, scratch: tl.tensor, winners: tl.tensor,
+    scratch_winners: tl.tensor, width: tl.tensor, IS_MAX: tl.constexpr, PIECES: tl.constexpr,
+    FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(count, PIECES)
     first = (tl.program_id(0) % blocks).to(tl.int64) * PIECES
@@ -71,7 +72,15 @@ def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: 
 
 @triton.jit
 def _rescale(
-    owners: tl.tensor, order: tl.tensor, count: tl.tensor, width: tl.tensor, scores: tl.tensor, tops: tl.tensor, totals: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr
+    owners: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    scores: tl.tensor,
+    tops: tl.tensor,
+    totals: tl.tensor,
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, slot, channel = index < count, index // width, index % width

@@ -1,4 +1,4 @@
-"""The values of sparse × sparse on a given pattern. Each entry intersects a row with a column, so none needs atomics."""
+"""The values of sparse × sparse on a given pattern. Each entry intersects a row with a column, with no atomics."""
 
 import triton
 import triton.language as tl
@@ -14,8 +14,9 @@ def _either(first: tl.tensor, second: tl.tensor, takes_first: tl.tensor, slot: t
 
 @triton.jit
 def _spgemm(
-    owners: tl.tensor, c_cols: tl.tensor, c_order: tl.tensor, nnz: tl.tensor, a_ptr: tl.tensor, a_cols: tl.tensor, a_order: tl.tensor, a: tl.tensor,
-    b_ptr: tl.tensor, b_cols: tl.tensor, b_order: tl.tensor, b: tl.tensor, out: tl.tensor, width: tl.tensor, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
+    owners: tl.tensor, c_cols: tl.tensor, c_order: tl.tensor, nnz: tl.tensor, a_ptr: tl.tensor, a_cols: tl.tensor,
+    a_order: tl.tensor, a: tl.tensor, b_ptr: tl.tensor, b_cols: tl.tensor, b_order: tl.tensor, b: tl.tensor,
+    out: tl.tensor, width: tl.tensor, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(nnz, ENTRIES)
     slot = (tl.program_id(0) % blocks).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
@@ -41,7 +42,9 @@ def _spgemm(
         a_entry = through(a_order, tl.where(walks_a, start + step, low), hit)
         b_entry = through(b_order, tl.where(walks_a, low, start + step), hit)
         mask = hit[:, None] & (channel < width)
-        total += tl.load(a + a_entry[:, None] * width + channel, mask, 0) * tl.load(b + b_entry[:, None] * width + channel, mask, 0)
+        total += tl.load(a + a_entry[:, None] * width + channel, mask, 0) * tl.load(
+            b + b_entry[:, None] * width + channel, mask, 0
+        )
     place = through(c_order, slot, live)[:, None] * width + channel
     tl.store(out + place, total.to(out.dtype.element_ty), live[:, None] & (channel < width))
 

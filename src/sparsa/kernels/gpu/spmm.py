@@ -10,9 +10,10 @@ from sparsa.kernels.rows import Pieces, Rows, Sizes
 
 @triton.jit
 def _spmm(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, values: tl.tensor, x: tl.tensor, out: tl.tensor,
-    scratch: tl.tensor, stride: tl.tensor, repeat: tl.tensor, channels: tl.tensor, HAS_CHANNELS: tl.constexpr,
-    PIECES: tl.constexpr, LANES: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor,
+    values: tl.tensor, x: tl.tensor, out: tl.tensor, scratch: tl.tensor, stride: tl.tensor, repeat: tl.tensor,
+    channels: tl.tensor, HAS_CHANNELS: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr,
+    FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     # Feature tiles are the outer axis, so that the part of `x` in use stays in L2.
     blocks = tl.cdiv(count, PIECES)

@@ -12,6 +12,7 @@ from sparsa.kernels.reference.numeric import (
 from sparsa.kernels.reference.structure import (
     contiguous,
     copy_checked,
+    count_nonzero,
     expand_ranges,
     group,
     linear,
@@ -22,5 +23,7 @@ from sparsa.kernels.reference.structure import (
     ordering,
     pick,
     product_pattern,
+    shift_ranges,
     sort,
+    unravel,
 )

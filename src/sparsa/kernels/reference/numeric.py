@@ -111,7 +111,7 @@ def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: 
 
 
 def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) -> None:
-    """The values of `a @ b` at the entries of `c`, for each channel. A complete `c` holds every entry of the product."""
+    """The values of `a @ b` at the entries of `c`, by channel. A complete `c` holds every entry of the product."""
     a_rows, b_rows, c_rows = all_rows = a.rows(), b.rows(), c.rows()
     a_values, b_values, out = (values.view(rows.nnz, -1) for values, rows in zip(operands, all_rows))
     a_values, b_values = (v if r.order is None else v[r.order] for v, r in ((a_values, a_rows), (b_values, b_rows)))

@@ -14,13 +14,14 @@ CHUNK_ELEMENTS = 1 << 22  # the size of temporaries that would otherwise grow wi
 contiguous = packed
 
 
-def copy_checked(indices: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-    """A copy of `indices` in `dtype`, or `None` if one is outside `shape`."""
+def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> bool:
+    """Copy `indices` to `out`, and say whether all are inside `shape`."""
+    out.copy_(indices)
     if indices.numel():
         lows, highs = torch.stack(torch.aminmax(indices, dim=1)).tolist()
         if min(lows) < 0 or any(high >= size for high, size in zip(highs, shape)):
-            return None
-    return indices.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            return False
+    return True
 
 
 def ordering(coords: Tensor) -> int:
@@ -41,6 +42,13 @@ def linear(coords: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor
         if stride:
             total.add_(row.to(dtype), alpha=stride)
     return total
+
+
+def unravel(ids: Tensor, sizes: Sequence[int], out: Tensor) -> None:
+    """The coordinates in a grid of `sizes` of the row-major positions `ids`."""
+    for dim in range(len(sizes) - 1, 0, -1):
+        out[dim], ids = ids % sizes[dim], ids // sizes[dim]
+    out[0] = ids
 
 
 def group(ids: Tensor, count: int, is_sorted: bool) -> Rows:
@@ -122,12 +130,24 @@ def move(source: Tensor, origins: Tensor | None, out: Tensor, targets: Tensor | 
     out.view(-1, width)[slice(None) if targets is None else targets] = rows if origins is None else rows[origins]
 
 
-def expand_ranges(starts: Tensor | None, offsets: Tensor) -> tuple[Tensor, Any]:
-    """Lay ranges end to end, range `n` at `offsets[n]`: the range of each slot, and its position if `starts` is given."""
-    owners = torch.repeat_interleave(offsets.diff()).to(index_dtype(len(offsets) - 1))
+def expand_ranges(starts: Tensor | None, offsets: Tensor, owners: Tensor | None = None) -> tuple[Tensor, Any]:
+    """Lay ranges end to end, range `n` at `offsets[n]`: each slot's range, and its position if there are `starts`."""
+    found = torch.repeat_interleave(offsets.diff())
+    owners = found.to(index_dtype(len(offsets) - 1)) if owners is None else owners.copy_(found)
     if starts is None:
         return owners, None
     return owners, (torch.arange(len(owners), device=owners.device) + (starts - offsets[:-1])[owners]).to(starts.dtype)
+
+
+def shift_ranges(numbers: Tensor, bounds: list[int], amounts: list[int]) -> None:
+    """Add `amounts[n]` to `numbers[bounds[n]:bounds[n + 1]]`."""
+    lengths = torch.tensor(bounds, device=numbers.device).diff()
+    numbers += numbers.new_tensor(amounts[: len(lengths)]).repeat_interleave(lengths, output_size=bounds[-1])
+
+
+def count_nonzero(x: Tensor) -> Tensor:
+    """The number of elements in each row that are not zero."""
+    return torch.count_nonzero(x, 1)
 
 
 def nonzero(x: Tensor, grid: Sequence[int], height: int, run: int) -> Tensor:
