@@ -78,3 +78,15 @@ def test_dynamo_is_prepared_when_it_is_imported_later():
         print(torch.compile(lambda A, x: A @ x, backend="eager", fullgraph=True)(A, torch.ones(2)).tolist())
     """
     assert run_python(code) == "[1.0, 5.0]"
+
+
+def test_dynamo_stays_out_of_a_function_kept_whole():
+    def helper(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    def whole(x):
+        return helper(x)
+
+    internals.keep_whole(whole)
+    skipped = torch.compiler.disable(lambda x: whole(x), recursive=False)
+    assert torch.compile(lambda x: skipped(x), backend="eager")(torch.zeros(())) == 0

@@ -173,6 +173,18 @@ def when_dynamo_loads(callback: Callable[[], Any]) -> None:
         sys.meta_path.insert(0, _watcher)
 
 
+def keep_whole(function: Callable) -> None:
+    """Make Dynamo put `function` in a graph as one node, and never look inside when it runs after a graph break."""
+
+    def register() -> None:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        torch.compiler.allow_in_graph(function)
+
+    when_dynamo_loads(register)
+
+
 def _hide_from_dynamo() -> None:
     global _call, _call_on_real_tensors
     _call = torch.compiler.disable(_call)

@@ -71,7 +71,8 @@ def from_coo(
     values = _per_entry(values, (*batch, count), block or (), indices)
     if batch:
         indices = indices.movedim(-2, 0).flatten(1)
-        items = unravel(arange(indices.shape[1], indices) // max(count, 1), batch)
+        grids = torch.meshgrid(*[arange(size, indices) for size in (*batch, count)], indexing="ij")
+        items = torch.stack(grids[:-1]).flatten(1)
         shape = shape_of((*batch, *smallest_shape(indices)), block) if shape is None else shape
         shape = (*batch, *shape) if len(shape) == dims else shape
         indices = torch.cat([items, indices])

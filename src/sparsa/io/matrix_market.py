@@ -1,7 +1,7 @@
 """The Matrix Market format."""
 
 import math
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import torch

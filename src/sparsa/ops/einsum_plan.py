@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Labels = tuple[Hashable, ...]
 Sizes = tuple[tuple[Hashable, int], ...]

@@ -17,6 +17,7 @@ from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather, is_untracked
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -99,5 +100,5 @@ def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor
         raise ValueError(f"batch_dim={batch_dim} and dense_dim={dense_dim} do not fit shape {tuple(D.shape)}")
     stored = D.flatten(-dense_dim).any(-1) if dense_dim else D
     items = stored.detach().reshape(math.prod(D.shape[:batch_dim]), math.prod(stored.shape[batch_dim:]))
-    counts = backend(D).count_nonzero(items) if is_untracked(items) else torch.count_nonzero(items, 1)
+    counts = untraced(backend(D).count_nonzero)(items) if is_untracked(items) else torch.count_nonzero(items, 1)
     return counts.view(D.shape[:batch_dim])

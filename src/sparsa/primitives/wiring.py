@@ -18,8 +18,8 @@ from sparsa.torch_internals import (
     in_transform,
     is_plain,
     is_transformed,
+    keep_whole,
     nothing_intercepts,
-    when_dynamo_loads,
 )
 
 _library = torch.library.Library("sparsa", "DEF")
@@ -67,7 +67,7 @@ def _entry_point(op: Any, count: int, kernel: Callable, with_gradient: Callable 
         return kernel(*arguments)
 
     call.__name__ = call.__qualname__ = op.name().replace("::", "_")
-    when_dynamo_loads(lambda: torch.compiler.allow_in_graph(call))
+    keep_whole(call)
     return call
 
 
@@ -232,7 +232,7 @@ def fused(
         return quick(*arguments)[0]
 
     call.__name__ = call.__qualname__ = quick.__name__ + "_or_composite"
-    when_dynamo_loads(lambda: torch.compiler.allow_in_graph(call))
+    keep_whole(call)
     return call
 
 

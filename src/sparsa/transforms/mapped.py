@@ -146,6 +146,8 @@ class Mapped(SparseTensor):
         return items.longest
 
     shape = property(lambda self: self.whole.shape[1:])
+    ndim = property(lambda self: self.whole.ndim - 1)
+    dense_dim = property(lambda self: self.whole.dense_dim)
     dense_shape = property(lambda self: self.whole.dense_shape)
     sparse_dim = property(lambda self: self.whole.sparse_dim - 1)
     blocksize = property(lambda self: self.whole.blocksize)
