@@ -27,7 +27,8 @@ def _seconds(call: Callable[[], object], number: int = 1) -> float:
 
 
 def startup() -> None:
-    code = "import time, torch; t = time.time(); import sparsa; sparsa.eye(9) @ torch.ones(9, 64); print(time.time() - t)"
+    code = "import time, torch; t = time.time(); import sparsa; "
+    code += "sparsa.eye(9) @ torch.ones(9, 64); print(time.time() - t)"
     with tempfile.TemporaryDirectory() as cache:
         for name in ("first product ever", "first product of a later process"):
             output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": cache})
@@ -82,6 +83,7 @@ def bandwidth() -> None:
 
 
 def growth() -> None:
+    """Each call is the first on its pattern, and so includes its plans."""
     works = {
         "A @ X": lambda A, x: A @ x,
         "sddmm": lambda A, x: sparsa.sddmm(A, x, x.T),
@@ -94,7 +96,7 @@ def growth() -> None:
     for name, work in works.items():
         calls = [lambda A=A, x=x: work(*inputs.fresh(A), x) for A, x in pair]
         times, peaks = [_seconds(call) for call in calls], [peak_bytes(call) for call in calls]
-        print(f"{name}, first call, ten times the mesh: time {times[1] / times[0]:.1f}×, memory {peaks[1] / peaks[0]:.1f}×")
+        print(f"{name}, mesh × 10: time {times[1] / times[0]:.1f}×, memory {peaks[1] / peaks[0]:.1f}×")
 
 
 def _rank(rank: int, ranks: int, store: str) -> None:
@@ -109,13 +111,13 @@ def _rank(rank: int, ranks: int, store: str) -> None:
         A, x = inputs.ours(matrix, "cpu"), torch.randn(matrix.shape[1], 64)
         order = balanced_order(A, ranks)
         (S, X), even = map(shard, (A, x)), shard(A[order][:, order])
-        seconds, alone = _seconds(lambda: (S @ X, dist.barrier())), _seconds(lambda: A @ x) if ranks == 1 else 0
+        seconds = _seconds(lambda: (S @ X, dist.barrier()))
         held = _bytes(S.local, X.to_local()) + peak_bytes(lambda: S @ X)
         fetched, held, *loads = zip(*from_each_rank((S.pattern.fetched_rows, held, S.local.nnz, even.local.nnz), None))
         if rank == 0:
             skews = " to ".join(f"{max(load) * ranks / A.nnz:.2f}" for load in loads)
             print(
-                f"{name} × 64, {ranks} ranks: {seconds * 1e3:.1f} ms{f' (unsharded {alone * 1e3:.1f})' * (ranks == 1)}, "
+                f"{name} × 64, {ranks} ranks: {seconds * 1e3:.1f} ms, "
                 f"{sum(fetched) * 256 / 1e6:.2f} MB exchanged, all-gather {(ranks - 1) * x.nbytes / 1e6:.2f} MB, "
                 f"{max(held) / 1e6:.0f} MB a rank, relabelling takes the fullest rank from {skews} of the mean"
             )
@@ -124,6 +126,10 @@ def _rank(rank: int, ranks: int, store: str) -> None:
 
 
 def ranks() -> None:
+    A, x, most = inputs.ours(inputs.mesh(90), "cpu"), torch.randn(90**3, 64), torch.get_num_threads()
+    for threads in (1, most):
+        torch.set_num_threads(threads)
+        print(f"mesh_5M × 64, unsharded on {threads} threads: {_seconds(lambda: A @ x) * 1e3:.1f} ms")
     with tempfile.TemporaryDirectory() as folder:
         for count in (1, 2, 4):
             torch.multiprocessing.spawn(_rank, (count, folder + "/store"), count)

@@ -33,17 +33,17 @@ def _compressed(pattern: Pattern, narrowest: torch.dtype) -> list[Tensor]:
     return [empty(array.shape, array, dtype).copy_(array) for array in arrays]
 
 
-def _csr(A: SparseTensor, narrowest: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _check_compressible(A: SparseTensor) -> None:
     check_matrix(A, "a compressed layout")
     check_dense_result(A.pattern._grid[:-1], "row pointers need that much; use A.indices and A.values", A)
-    A = coalesce(A)
-    indptr, indices = _compressed(A.pattern, narrowest)
-    return indptr, indices, A.values
 
 
 def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(indptr, indices, values)` with sorted, unique columns. A batch has one flat `indptr` over `batch × rows`."""
-    return _csr(A, torch.int64)
+    _check_compressible(A)
+    A = coalesce(A)
+    indptr, indices = _compressed(A.pattern, torch.int64)
+    return indptr, indices, A.values
 
 
 def csc(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -132,8 +132,9 @@ def to_scipy(A: SparseTensor) -> Any:
         return [to_scipy(item) for item in unbind(A)]
     if A.sparse_dim == 1:
         return scipy.sparse.coo_array((as_numpy(A.values), tuple(as_numpy(A.indices))), shape=A.shape)
-    *structure, stored = _csr(A, torch.int32)
-    (indptr, indices), values = (array.numpy(force=True) for array in structure), as_numpy(stored)
+    _check_compressible(A)
+    A = coalesce(A)
+    (indptr, indices), values = (x.numpy(force=True) for x in _compressed(A.pattern, torch.int32)), as_numpy(A.values)
     return (scipy.sparse.bsr_array if A.blocksize else scipy.sparse.csr_array)((values, indices, indptr), shape=A.shape)
 
 

@@ -1,0 +1,25 @@
+site_name: sparsa
+theme: readthedocs
+nav:
+  - Model: index.md
+  - Guide: guide.md
+  - Files: files.md
+  - Many devices: distributed.md
+  - Coming from: coming-from.md
+  - Reference: reference.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            force_inspection: true # methods are bound from other modules
+            show_source: false
+            show_root_heading: true
+            show_bases: false
+            inherited_members: true
+            heading_level: 3
+            filters: ["!^_"]
+            docstring_options: { warn_missing_types: false }
