@@ -23,3 +23,5 @@ plugins:
             heading_level: 3
             filters: ["!^_"]
             docstring_options: { warn_missing_types: false }
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
