@@ -21,7 +21,7 @@ plugins:
             show_bases: false
             inherited_members: true
             heading_level: 3
-            filters: ["!^_"]
+            filters: ["!^_", "!^TYPE_CHECKING"]
             docstring_options: { warn_missing_types: false }
 hooks: [docs/hooks.py]
 exclude_docs: hooks.py

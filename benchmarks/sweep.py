@@ -134,14 +134,18 @@ OPERATIONS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
     ),
     "drop_zeros": (lambda o: o.holes.drop_zeros(), lambda o: o.where(o.holes.values != 0), _scipy_without_zeros),
     "select_entries": (lambda o: o.A.select_entries(o.keep), lambda o: o.where(o.keep), None),
-    "to float double half bfloat16": (lambda o: o.A.double(), lambda o: o.csr.double(), lambda o: o.M.astype("d")),
+    "to bool long float double half bfloat16": (
+        lambda o: o.A.double(),
+        lambda o: o.csr.double(),
+        lambda o: o.M.astype("d"),
+    ),
     "clone": (lambda o: o.A.clone(), lambda o: o.csr.clone(), lambda o: o.M.copy()),
     "resize": (
         lambda o: o.A.resize((o.n + 1, o.n + 1)),
         lambda o: torch.sparse_coo_tensor(o.indices, o.values, (o.n + 1, o.n + 1)),
         None,
     ),
-    "T mT transpose permute": (lambda o: o.A.T, lambda o: o.csr.t(), lambda o: o.M.T),
+    "T t mT transpose permute": (lambda o: o.A.T, lambda o: o.csr.t(), lambda o: o.M.T),
     "reshape flatten": (lambda o: o.A.reshape(o.n // 2, -1), None, lambda o: o.M.reshape(o.n // 2, -1)),
     "unsqueeze squeeze": (lambda o: o.A.unsqueeze(0), lambda o: o.coo.unsqueeze(0), None),
     "expand": (lambda o: o.A.expand(2, -1, -1), lambda o: torch.stack([o.coo, o.coo]), None),
@@ -212,8 +216,9 @@ OPERATIONS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
 # Public names with no row, and why.
 UNTIMED = {
     "reads or sets an attribute": """blocksize dense_dim dense_shape device dtype is_coalesced ndim nnz pattern
-        requires_grad requires_grad_ shape size sparse_dim values detach cleared SparseTensor""",
-    "a copy between devices": "cpu cuda pin_memory",
+        requires_grad requires_grad_ shape size sparse_dim values detach cleared SparseTensor
+        dim is_complex is_cuda is_floating_point is_meta""",
+    "torch's copy of the arrays": "cpu cuda pin_memory copy_ share_memory_",
     "JAX's own conversions take the time": "from_jax to_jax",
     "an exception, a warning, an assertion or a picture": """ResultTooLargeError SparseEfficiencyError
         SparseEfficiencyWarning testing spy""",

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -39,11 +40,22 @@ def data():
     return Path(os.environ["SPARSA_DATA"])
 
 
+def _version(package):
+    return tuple(map(int, importlib.metadata.version(package).split(".")[:2]))
+
+
 @pytest.fixture(params=["cpu", "gpu", "reference"])
 def backend(request):
     """Each set of kernels. Triton's run on a GPU if there is one, and else in its interpreter."""
     if request.param == "gpu" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
+    if (
+        request.param == "gpu"
+        and not torch.cuda.is_available()
+        and _version("triton") < (3, 7)
+        and _version("numpy") >= (2, 4)
+    ):
+        pytest.skip("the interpreter of Triton 3.6 needs NumPy 2.3")
     if request.param == "gpu" and torch.cuda.is_available():
         context = torch.device("cuda")
     else:

@@ -40,7 +40,9 @@ def compare(function, A, *shapes):
         is_sparse = hasattr(out, "pattern")
         local = out.values if is_sparse else out.to_local() if split is shard else out
         grads = torch.autograd.grad(local.sin().sum(), [S.values, *xs], materialize_grads=True, create_graph=True)
-        (second,) = torch.autograd.grad((grads[1].to_local() if split is shard else grads[1]).square().sum(), xs[0])
+        second = grads[1]
+        if torch.__version__ >= "2.13":  # DTensor itself has no second derivative in 2.11
+            (second,) = torch.autograd.grad((second.to_local() if split is shard else second).square().sum(), xs[0])
         if split is shard:
             results.append([local, grads[0], *(g.to_local() for g in (*grads[1:], second))])
         else:
@@ -78,6 +80,9 @@ def operands(folder):
     for dtype in (torch.bfloat16, torch.complex64, torch.int32):
         out = (shard(A.sign().to(dtype)) @ shard(x.detach().sign().to(dtype))).to_local()
         assert torch.equal(out, (dense(A).sign() @ x.sign()).to(dtype)[own_rows(41)])
+    cancelling = sparsa.from_dense(torch.tensor([[256, 1, 0, 0, 0, -256.0]] * 3).bfloat16())
+    for S in (shard(cancelling), shard(cancelling.T).T):
+        assert set((S @ shard(torch.ones(6).bfloat16())).to_local().tolist()) <= {1}
     with pytest.raises(TypeError, match="must be a DTensor"):
         shard(A) @ x
     with pytest.raises(ValueError, match="size 30 in dimension 0"):
@@ -124,13 +129,16 @@ def _state():
 
 def save(folder):
     distributed.save(folder / "saved", {"stale": shard(sparsa.eye(3))})
-    distributed.save(folder / "saved", _state() | {"step": torch.tensor(7)})
+    distributed.save(folder / "saved", _state() | {"step": torch.tensor(7), "in": {"A": shard(sparsa.eye(5)), "n": 3}})
     dcp.save(_state(), checkpoint_id=folder / "plain")
 
 
 def load(folder):
-    loaded = distributed.load(folder / "saved", {"step": torch.tensor(0)})
-    assert loaded.pop("step") == 7
+    loaded = distributed.load(
+        folder / "saved", {"step": torch.tensor(0), "in": {"A": (old := shard(sparsa.eye(2))), "n": 0}}
+    )
+    assert loaded.pop("step") == 7 and loaded.pop("in") == {"A": old, "n": 3}
+    assert torch.equal(dense(old.local), torch.eye(5)[own_rows(5)])
     in_place = {name: S.with_values(torch.zeros_like(S.values)) for name, S in _state().items()}
     dcp.load(in_place, checkpoint_id=folder / "plain")
     for state in (loaded, in_place):

@@ -273,7 +273,8 @@ class Case:
         )
 
     def run(self, *inputs):
-        return self.result(*inputs).to_dense()
+        result = self.result(*inputs)
+        return result if isinstance(result, torch.Tensor) and result.layout == torch.strided else result.to_dense()
 
     def oracle(self, *inputs):
         first, *others = (layers.dense(v) if layers else v for layers, v in zip(self.layers, inputs))

@@ -164,3 +164,33 @@ def test_assert_close_compares_meanings():
     for other in (2 * B, B.float(), B[:1], B.select_entries(slice(1, None)), dense(B) + 1):
         with pytest.raises(AssertionError):
             sparsa.testing.assert_close(B, other)
+
+
+def test_a_sparse_buffer_follows_its_module():
+    first, second = torch.nn.Module(), torch.nn.Module()
+    first.register_buffer("graph", A.clone())
+    second.register_buffer("graph", sparsa.eye(2))
+    second.double().to("cpu").share_memory().load_state_dict(_through_torch_save(first.state_dict()))
+    check(second.graph, dense(A).double())
+
+
+def test_habits_that_cannot_work_name_the_way():
+    with pytest.raises(TypeError, match="SparseParameter"):
+        torch.nn.Parameter(A)
+    with pytest.raises(TypeError, match="call it"):
+        SparseParameter(A) @ torch.ones(2)
+    with pytest.raises(TypeError, match=r"zeros_like.*to_dense"):
+        torch.zeros_like(A)
+    with pytest.raises(ValueError, match="transpose it"):
+        sparsa.from_coo(A.indices.T, A.values)
+    with pytest.raises(AttributeError, match="with_values"):
+        A.values = torch.ones(3)
+
+
+def test_habits_that_work():
+    B = A.clone()
+    B.values *= 2
+    assert B.select_entries(torch.tensor([1, 0, 1], dtype=torch.uint8)).values.tolist() == [2, 6]
+    assert torch.sparse.mm(B.t(), torch.ones(2, 1), "amax").tolist() == [[4], [6]]
+    parallel = sparsa.from_coo([[0, 0], [1, 1]])
+    assert torch.nn.functional.dropout(parallel, 0.5).pattern is parallel.pattern

@@ -56,6 +56,8 @@ def as_indices(indices: Any, name: str) -> Tensor:
         return indices
     if indices.numel() and (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool):
         raise TypeError(f"{name} must be integers, not {indices.dtype}")
+    if indices.dtype == torch.uint64 and (indices.long() < 0).any():
+        raise IndexError(f"{name} must be less than 2**63")
     return indices.long()
 
 
@@ -88,6 +90,11 @@ def as_dims(dims: Any, ndim: int) -> tuple[int, ...]:
     if len(set(result)) != len(result):
         raise ValueError(f"a dimension is repeated in {dims}")
     return result
+
+
+def simplest(steps: range) -> range:
+    """The same numbers. A range of one or none may come with any step or start."""
+    return steps if len(steps) > 1 else range(steps[0], steps[0] + 1) if steps else range(0)
 
 
 def unpacked(arguments: tuple) -> Any:

@@ -52,6 +52,11 @@ class Entries:
         """The value of each entry, `(nnz, *blocksize, *dense_shape)`, in the order given. It is not a copy."""
         return self._values
 
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        if values is not self._values:  # `A.values *= 2` sets them to themselves
+            raise AttributeError("values cannot be replaced: use A.with_values(values), or write to them in place")
+
     @property
     def dense_shape(self) -> torch.Size:
         """The sizes of the dense dimensions."""
@@ -137,7 +142,8 @@ def checked_values(pattern: Pattern, values: Any) -> Tensor:
 def check_dense(tensor: Any, name: str, device: torch.device | None = None) -> None:
     """Refuse anything but an ordinary tensor of a supported type, on `device` if one is given."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a dense torch.Tensor, not {type(tensor).__name__}")
+        mend = ": call the module to get its tensor" * isinstance(tensor, torch.nn.Module)
+        raise TypeError(f"{name} must be a dense torch.Tensor, not {type(tensor).__name__}{mend}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}: convert it with sparsa.from_torch or .to_dense()")
     if tensor.dtype not in VALUE_DTYPES:
@@ -156,7 +162,9 @@ def check_sparse(*operands: Any) -> None:
     """Refuse anything but sparse tensors on one device."""
     for operand in operands:
         if not isinstance(operand, Entries):
-            raise TypeError(f"expected a SparseTensor, not {type(operand).__name__}: see from_dense and from_torch")
+            mend = "see from_dense and from_torch"
+            mend = "give it values with SparseTensor(pattern, values)" if isinstance(operand, Pattern) else mend
+            raise TypeError(f"expected a SparseTensor, not {type(operand).__name__}: {mend}")
         check_device(operands[0].device, operand.device)
 
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsa.entries import Entries, wrap
+from sparsa.entries import Entries, check_sparse, wrap
 from sparsa.ops import arithmetic, derive, entrywise, export, indexing, joining, layout, products, reductions, triangles
 from sparsa.ops import shape as shaping
+from sparsa.ops.aggregation import spmm
 from sparsa.ops.einsum import einsum
 from sparsa.ops.kron import kron
 from sparsa.pattern import FORMAT_VERSION, Pattern, saved_fields
@@ -33,6 +34,10 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> C
 
 def _converter(dtype: torch.dtype) -> Callable[[Any], SparseTensor]:
     return lambda self: derive.to(self, dtype)
+
+
+def _refuse_as_parameter(*_: Any) -> None:
+    raise TypeError("a module would not find a torch.nn.Parameter of a SparseTensor: use sparsa.nn.SparseParameter(A)")
 
 
 class SparseTensor(Entries):
@@ -64,7 +69,7 @@ class SparseTensor(Entries):
     cleared = derive.cleared
 
     T = property(shaping.matrix_transpose)
-    mT = T
+    mT, t = T, shaping.matrix_transpose
     transpose = shaping.transpose
     permute = shaping.permute
     reshape = shaping.reshape
@@ -110,10 +115,43 @@ class SparseTensor(Entries):
         """A copy in page-locked memory, for a quick transfer to a GPU."""
         return wrap(self.pattern._pinned(), self.values.pin_memory())
 
+    def share_memory_(self) -> SparseTensor:
+        """Move the values to shared memory."""
+        self.values.share_memory_()
+        return self
+
+    def copy_(self, source: SparseTensor) -> SparseTensor:
+        """Take the entries of `source`, as loading a module's buffer does. With an equal pattern, `values` stays."""
+        check_sparse(source)
+        if source.shape != self.shape:
+            raise ValueError(f"cannot copy shape {tuple(source.shape)} into shape {tuple(self.shape)}")
+        source = source.to(self.device, self.dtype)
+        if source.pattern == self.pattern:
+            self.values.copy_(source.values)
+        else:
+            self._pattern, self._values = source.pattern, source.values.clone()
+        return self
+
+    def is_floating_point(self) -> bool:
+        """Whether the values are real floating-point numbers."""
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        """Whether the values are complex."""
+        return self.dtype.is_complex
+
+    is_cuda = property(lambda self: self._values.is_cuda, doc="Whether the tensor is on a GPU.")
+    is_meta = property(lambda self: self._values.is_meta, doc="Whether the tensor is on the meta device.")
+    _is_param = property(lambda self: False, _refuse_as_parameter)  # `torch.nn.Parameter(A)` sets this
+
     def requires_grad_(self, requires_grad: bool = True) -> SparseTensor:
         """Set whether the values require a gradient; it arrives in `values.grad`."""
         self.values.requires_grad_(requires_grad)
         return self
+
+    def dim(self) -> int:
+        """`ndim`."""
+        return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
         """The shape, or one size of it."""
@@ -166,10 +204,12 @@ class SparseTensor(Entries):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if function not in _TORCH_FUNCTIONS:
-            return NotImplemented
+            name = getattr(function, "__name__", function)
+            raise TypeError(f"torch's {name} does not take a SparseTensor: pass A.values, A.to_dense() or A.to_torch()")
         return _TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
 
     float, double = _converter(torch.float32), _converter(torch.float64)
+    long, bool = _converter(torch.int64), _converter(torch.bool)
     half, bfloat16 = _converter(torch.float16), _converter(torch.bfloat16)
 
 
@@ -188,6 +228,8 @@ _TORCH_FUNCTIONS: dict[Any, Callable] = {
     torch.stack: joining.stack,
     torch.block_diag: lambda *items: joining.block_diag(items),
     torch.kron: kron,
+    torch.sparse.mm: lambda A, X, *reduce: spmm(A, X, *reduce) if reduce else products.matmul(A, X),
+    torch.sparse.softmax: reductions.softmax,
     torch.einsum: einsum,
     torch.t: shaping.matrix_transpose,
     functional.linear: _linear,

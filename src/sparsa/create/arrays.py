@@ -68,6 +68,8 @@ def from_coo(
     if indices.ndim < 2:
         raise ValueError(f"indices must have shape (sparse_dim, nnz), not {tuple(indices.shape)}")
     *batch, dims, count = indices.shape
+    if not batch and values is not None and values.shape[:1] == (dims,) and dims != count:
+        raise ValueError(f"indices must be (sparse_dim, nnz), but {(dims, count)} has a row a value: transpose it")
     values = _per_entry(values, (*batch, count), block or (), indices)
     if batch:
         indices = indices.movedim(-2, 0).flatten(1)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,16 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from sparsa.distributed.ranks import Group, from_each_rank, mesh_of, own_rows, process_group, sharded_by_row
-from sparsa.distributed.tensor import from_state
+from sparsa.distributed.tensor import ShardedTensor, from_state
 
 _POINTER, _PREFIX, _HEADER = "latest", "sparsa-checkpoint-", ".sparsa_header"
+
+
+def _replaced(item: Any, replace: Callable[[str, ShardedTensor], Any], name: str = "") -> Any:
+    """`item` with each sharded tensor in its nested dictionaries replaced, given its dotted name."""
+    if isinstance(item, dict):
+        return {key: _replaced(inner, replace, f"{name}.{key}" if name else key) for key, inner in item.items()}
+    return replace(name, item) if isinstance(item, ShardedTensor) else item
 
 
 def save(folder: str | os.PathLike, state: dict[str, Any], group: Group = None) -> None:
@@ -23,7 +31,7 @@ def save(folder: str | os.PathLike, state: dict[str, Any], group: Group = None) 
     """
     folder, group = Path(folder), process_group(group)
     name = from_each_rank(_PREFIX + uuid.uuid4().hex, group)[0]
-    dcp.save(state, checkpoint_id=folder / name, process_group=group)
+    dcp.save(_replaced(state, lambda name, A: A.state_dict()), checkpoint_id=folder / name, process_group=group)
     if group.rank() == 0:
         with open(folder / name / _POINTER, "w") as pointer:
             pointer.write(name)
@@ -40,7 +48,8 @@ def load(
 ) -> dict[str, Any]:
     """Load a checkpoint onto any number of ranks.
 
-    The items of `state` are filled in place. The result holds them, and every other sharded tensor that was saved.
+    The tensors in `state` are filled in place. The result holds all of `state` as loaded, and every other sharded
+    tensor that was saved, under its dotted name.
     """
     folder, state, mesh = Path(folder), dict(state or {}), mesh_of(group, torch.device(device).type)
     reader = dcp.FileSystemReader(folder / (folder / _POINTER).read_text() if (folder / _POINTER).exists() else folder)
@@ -56,7 +65,26 @@ def load(
         name: {"sparsa_header": torch.empty(saved[name + _HEADER].size, dtype=torch.int64)}
         | {part: room_for(f"{name}.{part}") for part in ("indices", "values")}
         for name in sorted(key.removesuffix(_HEADER) for key in saved if key.endswith(_HEADER))
-        if name.split(".")[0] not in state and name not in state
     }
-    dcp.load(loaded := state | sparse, storage_reader=reader, process_group=mesh.get_group())
-    return loaded | {name: from_state(parts, mesh) for name, parts in sparse.items()}
+    given: dict[str, ShardedTensor] = {}
+
+    def take_over(name: str, A: ShardedTensor) -> dict[str, Any]:
+        if name not in sparse:
+            raise ValueError(f"the checkpoint has no sharded tensor {name!r}, only {list(sparse)}")
+        given[name] = A
+        return sparse[name]
+
+    loaded = _replaced(state, take_over)
+    others = {name: parts for name, parts in sparse.items() if name not in given and name.split(".")[0] not in state}
+    loaded |= others
+    dcp.load(loaded, storage_reader=reader, process_group=mesh.get_group())
+    for name, A in given.items():
+        A.load_state_dict(sparse[name])
+    return _restored(state, loaded) | {name: from_state(parts, mesh) for name, parts in others.items()}
+
+
+def _restored(original: Any, loaded: Any) -> Any:
+    """What was loaded, with the sharded tensors of `original` back in their places."""
+    if isinstance(original, dict):
+        return {key: _restored(inner, loaded[key]) for key, inner in original.items()}
+    return original if isinstance(original, ShardedTensor) else loaded

@@ -1,18 +1,35 @@
 """Sharded products, on each rank's own rows. Each starts its exchange, does the local work, and then waits."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsa.distributed.plan import Plan
+from sparsa.kernels.memory import accumulator
 from sparsa.ops.attention import attention as local_attention
+from sparsa.ops.operands import for_product
 from sparsa.ops.products import sddmm as local_sddmm
 from sparsa.primitives import gather, segment_sum
 
 # `index_add` is given distinct rows throughout, so the order of its additions cannot vary.
 
 
+def _in_wide_sums(product: Callable[..., Tensor]) -> Callable[[Plan, Tensor, Tensor], Tensor]:
+    """The parts of a row are added before they are rounded to a half type."""
+
+    @functools.wraps(product)
+    def call(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
+        values, x = for_product(values, x)
+        with torch.autocast(x.device.type, enabled=False):
+            return product(plan, values.to(accumulator(x.dtype)) if x.is_floating_point() else values, x).to(x.dtype)
+
+    return call
+
+
+@_in_wide_sums
 def matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
     """`A @ x`."""
     (near, far), halo = plan.by_columns, plan.fetch(x)
@@ -20,6 +37,7 @@ def matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
     return out.index_add_(0, plan.boundary, far.of(values) @ halo())
 
 
+@_in_wide_sums
 def transposed_matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
     """`A.T @ x`."""
     near, far = plan.by_columns

@@ -1,6 +1,6 @@
 """A trainable sparse tensor."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -79,6 +79,11 @@ class SparseParameter(torch.nn.Module):
     def forward(self) -> SparseTensor:
         """The tensor, with `values` as its values."""
         return SparseTensor(self.pattern, self.values)
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TypeError("a SparseParameter is a module: call it to get its tensor, as in weight() @ x")
+
+    __rmatmul__ = __matmul__
 
     def extra_repr(self) -> str:
         return repr(self._pattern)

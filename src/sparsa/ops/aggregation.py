@@ -14,7 +14,6 @@ from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype
 from sparsa.kernels.plans import Key
-from sparsa.kernels.rows import UNSORTED
 from sparsa.ops.layout import unblocked
 from sparsa.ops.operands import cached_on_shapes, check_dense_result, for_product, may_need_gradient
 from sparsa.ops.products import cached_labels, matmul, refuse_hybrid
@@ -101,11 +100,14 @@ def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
             shape_of(item.pattern._grid, item.blocksize)[-2] if isinstance(item, Entries) else item for item in sizes
         ]
     sizes = unwrapped(as_indices(sizes, "sizes")).to(device, torch.int64)
-    pointers = offsets_of(sizes.flatten())
-    if sizes.ndim != 1 or backend(pointers).ordering(pointers[None]) == UNSORTED:
-        raise ValueError("sizes must be a list of node counts, none of them negative, or of graphs")
+    if sizes.ndim != 1 or not backend(sizes).copy_checked(sizes[None], [nodes + 1], empty((1, len(sizes)), sizes)):
+        raise ValueError(f"sizes must be a list of graphs, or of node counts from 0 to the {nodes} rows of X")
+    pointers = offsets_of(sizes)
     if (total := int(pointers[-1])) != nodes:
-        raise ValueError(f"the graphs have {total} nodes in all, but X has {nodes} rows")
+        raise ValueError(
+            f"the graphs have {total} nodes in all, but X has {nodes} rows: "
+            "pass the size of each graph, such as batch.bincount()"
+        )
     coords = empty((2, nodes), pointers, index_dtype(max(len(sizes), nodes)))
     backend(pointers).expand_ranges(None, pointers, coords[0])
     torch.arange(nodes, out=coords[1])

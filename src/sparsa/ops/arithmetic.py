@@ -174,6 +174,8 @@ def add(a: Any, b: Any, *, alpha: float = 1) -> Any:
 @operation
 def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
     """`a - alpha * b`: sparse for two sparse tensors, and dense beside a dense one."""
+    if getattr(a, "dtype", None) == getattr(b, "dtype", None) == torch.bool:
+        raise TypeError("bools cannot be subtracted: convert them with .long(), or compare them with != or >")
     return _linear(a, b if alpha == 1 else b * alpha, operator.sub, "-")
 
 

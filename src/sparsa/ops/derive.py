@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_indices, as_shape, as_tensor
+from sparsa.arguments import as_indices, as_shape, as_tensor, simplest
 from sparsa.entries import checked_values, operation, wrap
 from sparsa.kernels.memory import index_dtype
 from sparsa.ops.layout import unblocked, without_repeats
@@ -70,9 +70,10 @@ def checked_positions(index: Any, size: int, what: str, device: torch.device) ->
 @structural
 def _choose(pattern: Pattern, which: Any) -> tuple[Pattern, IndexMap]:
     if isinstance(which, slice):
-        steps = range(pattern.nnz)[which]
+        steps = simplest(range(pattern.nnz)[which])
         return selected(pattern, steps.start + steps.step * torch.arange(len(steps), device=pattern.device))
     which = unwrapped(as_tensor(which, "the selection")).to(pattern.device)
+    which = which.bool() if which.dtype == torch.uint8 else which  # as torch reads it
     if which.ndim > 1 or (which.dtype == torch.bool and which.shape != (pattern.nnz,)):
         raise IndexError(
             f"expected a mask of shape ({pattern.nnz},) or a list of positions, not shape {tuple(which.shape)}"

@@ -78,5 +78,5 @@ FUNCTIONS = {name: _define(name) for name in LINEAR + KEEP_ZERO + ACTIVATIONS + 
 
 @operation
 def dropout(A: SparseTensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> SparseTensor:
-    """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`."""
-    return _nonlinear(A, lambda values: functional.dropout(values, p, training)) if training else A
+    """Zero each stored value with probability `p`, and scale the rest. Like any scaling, it keeps the entries."""
+    return wrap(A.pattern, functional.dropout(A.values, p)) if training else A

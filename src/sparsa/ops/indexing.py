@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_dim, as_indices, as_tensor, broadcast
+from sparsa.arguments import as_dim, as_indices, as_tensor, broadcast, simplest
 from sparsa.entries import operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype
@@ -115,18 +115,13 @@ def _in_stored_order(coords: Tensor, grid: list[int], dims: list[int], block: An
     return pattern._set(pattern._coords, tuple(order), [grid[axis] for axis in order], block, pattern._increasing)
 
 
-def _simplest(steps: range) -> range:
-    """The same numbers. A range of one or none may come with any step or start."""
-    return steps if len(steps) > 1 else range(steps[0], steps[0] + 1) if steps else range(0)
-
-
 @structural
 def _narrowed(pattern: Pattern, items: list[int | range]) -> tuple[Pattern, slice | IndexMap]:
     cut: dict[int, range] = {}
     kept, dims, entries = {}, list[int](), None
     for axis, dim in enumerate(sorted(range(len(items)), key=pattern._axes.__getitem__)):
         item = items[dim]
-        steps = range(item, item + 1) if isinstance(item, int) else _simplest(item)
+        steps = range(item, item + 1) if isinstance(item, int) else simplest(item)
         if steps != range(pattern._grid[dim]):
             entries, cut[axis] = entries if cut else _candidates(pattern, dim, steps), steps
         if isinstance(item, range):
@@ -200,7 +195,7 @@ def _basic(A: SparseTensor, items: list[int | range]) -> SparseTensor:
         if isinstance(item, int):
             values = values.select(dim, item)
         elif item != range(values.shape[dim]):
-            forward = item if item.step > 0 else item[::-1]
+            forward = simplest(item if item.step > 0 else item[::-1])
             values = values[
                 (slice(None),) * dim + (slice(forward.start, max(forward.stop, forward.start), forward.step),)
             ]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsa.entries import Entries, wrap
+from sparsa.entries import VALUE_DTYPES, Entries, wrap
 from sparsa.errors import SparseEfficiencyError
 from sparsa.ops.layout import without_repeats
 from sparsa.torch_internals import any_autocast, in_dual_level, in_transform
@@ -34,6 +34,8 @@ def cast(operand: Operand, dtype: torch.dtype) -> Operand:
     """`operand` with values of `dtype`."""
     if operand.dtype == dtype:
         return operand
+    if dtype not in VALUE_DTYPES:
+        raise TypeError(f"{dtype!r} is not a dtype that a sparse tensor can hold")
     if isinstance(operand, Tensor):
         return operand.to(dtype)
     merged = operand if _keeps_sums(operand.dtype, dtype) else without_repeats(operand)

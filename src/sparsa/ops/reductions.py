@@ -15,6 +15,7 @@ from sparsa.entries import operation, wrap
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.plans import plans_of
 from sparsa.kernels.rows import Rows
+from sparsa.ops.entrywise import fills_in
 from sparsa.ops.layout import in_blocks_of, unblocked, without_repeats
 from sparsa.ops.operands import cast, check_dense_result, may_need_gradient
 from sparsa.ops.shape import value_dim, with_shapes
@@ -76,7 +77,7 @@ def _extreme(groups: _Groups, is_max: bool) -> Tensor:
     count = groups.total(ties.to(wide))
     if groups.size is not None:
         count = count + (best == 0) * (float(groups.size) - groups.stored().to(wide))
-    change = torch.where(ties & plain.isfinite(), values - plain, 0).to(wide)
+    change = torch.where(ties, values - plain.nan_to_num(0, 0, 0), 0).to(wide)
     return best + (groups.total(change) / count.clamp(min=1)).to(values.dtype)
 
 
@@ -115,7 +116,7 @@ def _prod(groups: _Groups) -> Tensor:
     )
     if groups.size is None:
         return result
-    return result.masked_fill(groups.has_unstored(), 0) if groups.size else result + 1
+    return result.masked_fill(groups.has_unstored(), 0) if groups.size else result.clone().fill_(1)
 
 
 _REDUCTIONS: dict[str, Callable[[_Groups], Tensor]] = {
@@ -127,11 +128,20 @@ _REDUCTIONS: dict[str, Callable[[_Groups], Tensor]] = {
 }
 
 
+_OTHER_NAMES = {
+    "add": "sum",
+    "max": "amax",
+    "min": "amin",
+    "smax": "amax",
+    "smin": "amin",
+    "smean": "mean",
+    "sprod": "prod",
+}
+
+
 def reduction_name(name: Any, known: Sequence[str]) -> str:
     """The name of a reduction, as torch, PyG or DGL spell it."""
-    standard = {"max": "amax", "min": "amin", "smax": "amax", "smin": "amin", "smean": "mean", "sprod": "prod"}.get(
-        name, name
-    )
+    standard = _OTHER_NAMES.get(name, name)
     if standard not in known:
         raise ValueError(f"unknown reduction {name!r}: expected one of {', '.join(n.removeprefix('a') for n in known)}")
     return standard
@@ -144,12 +154,14 @@ def _reduce(A: SparseTensor, name: str, dims: Sequence[int], keepdim: bool, spar
     split, full_shape = A.sparse_dim, A.shape
     if A.blocksize is not None and (name != "sum" or sparse):
         A = unblocked(A)
-    if not stored_only and (name not in ("sum", "mean") or A.dtype.itemsize == 1):
+    if not stored_only and (name not in ("sum", "mean") or (not is_inexact and A.dtype.itemsize < 8)):
         A = without_repeats(A)
     values = A.values if is_inexact or name in ("amax", "amin") else A.values.long()
     kept = [dim for dim in range(split) if dim not in dims]
     shape = [1 if dim in dims else size for dim, size in enumerate(full_shape) if keepdim or dim not in dims]
     if sparse:
+        if name in ("mean", "prod") and not stored_only and 0 in [full_shape[dim] for dim in dims]:
+            raise fills_in(f"the {name} over a dimension of size 0")
         pattern, ids = occupied(A.pattern, kept)
     else:
         check_dense_result(shape, "pass sparse=True", A)
@@ -206,9 +218,9 @@ def reduce(A: SparseTensor, name: str, dim: Dims = None, keepdim: bool = False, 
 def softmax(A: SparseTensor, dim: int | None = None, dtype: torch.dtype | None = None) -> SparseTensor:
     """The softmax of the stored entries along `dim`, by default the last sparse one, for each channel.
 
-    A repeat counts on its own. A score of `-inf` gets weight 0, even if its row has no other.
+    A repeat counts on its own. Along a sparse dimension, `-inf` gets weight 0 even if its row has no other score.
     """
-    A = A if dtype is None else wrap(A.pattern, A.values.to(dtype))
+    A = A if dtype is None else wrap(A.pattern, cast(A.values, dtype))
     if not A.dtype.is_floating_point:
         raise TypeError(f"softmax needs floating-point values, not {A.dtype}: convert them with .to()")
     dim = as_dim(A.sparse_dim - 1 if dim is None else dim, A.ndim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,7 @@ from sparsa.arguments import broadcast
 from sparsa.entries import Entries, check_dense, operation, pattern_of, wrap
 from sparsa.kernels.backends import backend
 from sparsa.ops.layout import coalesced_pattern, has_repeats
-from sparsa.ops.operands import promoted
+from sparsa.ops.operands import may_need_gradient, promoted
 from sparsa.ops.shape import check_matrix, expand
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 def values_at(pattern: Pattern, D: Tensor) -> Tensor:
     """`D`, whose leading dimensions broadcast against the sparse shape, at each entry; or once for all of them."""
     split, block = pattern.sparse_dim, pattern._blocksize
+    if 0 in D.stride()[:split] and not may_need_gradient(D):  # an expanded tensor may be far too large to copy
+        D = D[tuple([slice(None if stride else 1) for stride in D.stride()[:split]])]
     if block is not None:  # the same on the grid of blocks, with the inside of a block as dense dimensions
         rows, cols = (
             (1, 1) if D.shape[d] == 1 else (pattern._grid[d], block[d - split]) for d in (split - 2, split - 1)
@@ -49,6 +52,12 @@ def without_values(pattern: Pattern) -> SparseTensor:
     return wrap(pattern, pattern._coords.new_empty(pattern.nnz, *(pattern._blocksize or ()), 0))
 
 
+def _holding(pattern: Pattern, values: Tensor, dense_shape: Sequence[int]) -> SparseTensor:
+    """The tensor with what `values_at` gave, which may be one value for all entries, in memory of its own."""
+    shape = (pattern.nnz, *(pattern._blocksize or ()), *dense_shape)
+    return wrap(pattern, values if values.shape == shape and pattern.nnz != 1 else values.expand(shape).clone())
+
+
 @operation
 def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
     """`D` at the positions of `A`, each held once.
@@ -63,8 +72,7 @@ def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
         split = len(shape) - (A.dense_dim if isinstance(A, Entries) else 0)
         pattern, D = broadcast_pattern(pattern, shape[:split]), D[(None,) * (len(shape) - D.ndim)]
         D = D.expand(*D.shape[:split], *shape[split:])
-    values = values_at(pattern, D)
-    return wrap(pattern, values.expand(pattern.nnz, *(pattern._blocksize or ()), *D.shape[pattern.sparse_dim :]))
+    return _holding(pattern, values_at(pattern, D), D.shape[pattern.sparse_dim :])
 
 
 @operation
@@ -85,12 +93,13 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
             or any(have not in (1, want) for have, want in zip(x.shape, batch))
         ):
             raise ValueError(f"{name} must have shape {(*batch, size)} and then any channels, not {tuple(x.shape)}")
-    if split == 2 and pattern._blocksize is None and u.shape[1:] == v.shape[1:]:  # the common case, by a short way
+    if split == 2 and pattern._blocksize is None and u.shape[1:] == v.shape[1:] and u.stride(0) and v.stride(0):
+        # The common case, by a short way.
         return wrap(pattern, gather(u, *by_position(pattern, [0])) + gather(v, *by_position(pattern, [1])))
     channels = broadcast(u.shape[split - 1 :], v.shape[split - 1 :])
     u, v = (x[(slice(None),) * (split - 1) + (None,) * (len(channels) + split - 1 - x.ndim)] for x in promoted(u, v))
     values = values_at(pattern, u.unsqueeze(split - 1)) + values_at(pattern, v.unsqueeze(split - 2))
-    return wrap(pattern, values.expand(pattern.nnz, *(pattern._blocksize or ()), *channels))
+    return _holding(pattern, values, channels)
 
 
 def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor:

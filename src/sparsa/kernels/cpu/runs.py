@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.cpu.folding import fold
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import (
     best_lane,
     channel_zeros,
     exp,
-    fold,
     load,
     padded,
     size,

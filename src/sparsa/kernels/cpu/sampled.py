@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper
 from sparsa.kernels.cpu.schedule import pieces_of, read_ahead, schedule
-from sparsa.kernels.cpu.simd import channel_zeros, dots, load, size, store
+from sparsa.kernels.cpu.simd import channel_zeros, load, size, store
 from sparsa.kernels.cpu.tiles import TILE_REGISTERS, lanes_of, tiling, whole
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.kernels.rows import Rows, Sizes

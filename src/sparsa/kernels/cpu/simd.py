@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from sparsa.kernels.cpu.pointers import DOUBLE, ELEMENTS, FLOAT, I32, I64, Pointer, call, constant, shaped_like
@@ -81,11 +80,11 @@ def _is_integer(register: ir.Value) -> bool:
     return isinstance(register.type.element, ir.IntType)
 
 
-def _plus(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+def add_registers(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.add(a, b) if _is_integer(a) else builder.fadd(a, b)
 
 
-def _multiply_add(builder: ir.IRBuilder, parts: int, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+def multiply_add(builder: ir.IRBuilder, parts: int, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     if _is_integer(a):
         return builder.add(builder.mul(a, b), c)
     name, lanes = "llvm.fmuladd." + _suffix(a.type), range(a.type.count)
@@ -197,76 +196,6 @@ def spread(typing: Any, weights: Any, like: Any) -> Any:
     return like(weights, like), generate
 
 
-def _fold(builder: ir.IRBuilder, vector: Vector, registers: list, run: int, step: int) -> ir.Value:
-    """Sum each run of `run` numbers down to `step`, packing the results of two registers into one at each round."""
-    lanes = vector.tile.lanes
-    while run > lanes:
-        whole = run // lanes
-        groups = [registers[n : n + whole] for n in range(0, len(registers), whole)]
-        for group in groups:
-            while len(group) > 1:
-                group.append(_plus(builder, group.pop(0), group.pop(0)))
-        registers, run = [group[0] for group in groups], lanes
-    while run > step:
-        pairs = list(zip(registers[::2], registers[1::2])) or [(registers[0], registers[0])]
-        span = lanes * min(len(registers), 2)
-        low = [n for n in range(span) if n % run < run // 2]
-        high = [n + run // 2 for n in low]
-        registers = [
-            _plus(builder, vector.pick(builder, *pair, low), vector.pick(builder, *pair, high)) for pair in pairs
-        ]
-        run, lanes = run // 2, len(low)
-    return registers[0]
-
-
-def _runs(tile: Tile) -> tuple[int, int]:
-    """The length of the runs that hold a channel's numbers, and how many channels are interleaved in one."""
-    return (tile.lanes * tile.registers, tile.channels) if tile.channels == 1 or tile.repeat == 1 else (tile.repeat, 1)
-
-
-@intrinsic
-def fold(typing: Any, vector: Any) -> Any:
-    """The sum of each channel's lanes."""
-    result, tile = vector.per_channel(), vector.tile
-    run, step = _runs(tile)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return result.join(builder, [_fold(builder, vector, vector.split(builder, args[0]), run, step)])
-
-    return result(vector), generate
-
-
-def _products(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value, run: int) -> list[ir.Value]:
-    """`a * b`, with each run of so many registers added up into one."""
-    pairs, sums = list(zip(vector.split(builder, a), vector.split(builder, b))), []
-    for start in range(0, len(pairs), run):
-        chains = [vector.register(None)] * (1 + (run > 4))
-        for pair in pairs[start : start + run]:
-            chains.append(_multiply_add(builder, vector.parts, *pair, chains.pop(0)))
-        sums.append(_plus(builder, *chains) if len(chains) > 1 else chains[0])
-    return sums
-
-
-@intrinsic
-def dots(typing: Any, a: Any, others: Any) -> Any:
-    """`fold(a * b)` for each `b` of a tuple. With one channel, they share the shuffles that add up their lanes."""
-    result, tile = a.per_channel(), a.tile
-    run, step = _runs(tile)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        each = [
-            _products(builder, a, args[0], b, max(run // tile.lanes, 1)) for b in cgutils.unpack_tuple(builder, args[1])
-        ]
-        if tile.channels == 1 and tile.lanes >= len(each):
-            together = _fold(builder, a, [register for (register,) in each], tile.lanes, 1)
-            sums = [a.pick(builder, together, together, [n]) for n in range(len(each))]
-        else:
-            sums = [_fold(builder, a, registers, min(run, tile.lanes), step) for registers in each]
-        return cgutils.pack_array(builder, [result.join(builder, [total]) for total in sums])
-
-    return types.UniTuple(result, len(others))(a, others), generate
-
-
 def _lanewise(vector: Vector, arity: int, function: Callable[..., ir.Value]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         columns = zip(*(vector.split(builder, argument) for argument in args))
@@ -278,7 +207,7 @@ def _lanewise(vector: Vector, arity: int, function: Callable[..., ir.Value]) -> 
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`."""
-    return _lanewise(a, 3, lambda builder, *registers: _multiply_add(builder, a.parts, *registers))
+    return _lanewise(a, 3, lambda builder, *registers: multiply_add(builder, a.parts, *registers))
 
 
 def _define_operator(symbol: Callable, function: Callable[..., ir.Value]) -> None:
@@ -292,7 +221,7 @@ def _define_operator(symbol: Callable, function: Callable[..., ir.Value]) -> Non
             return lambda a, b: apply(a, b)
 
 
-_define_operator(operator.add, _plus)
+_define_operator(operator.add, add_registers)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, lambda builder, a, b: builder.mul(a, b) if _is_integer(a) else builder.fmul(a, b))
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
@@ -356,12 +285,12 @@ def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
     # Adding 1.5 * 2**mantissa rounds to an integer, and leaves it in the low bits.
     rounder = 1.5 * 2**mantissa + bias
-    shifted = _multiply_add(builder, 1, x, number(1 / math.log(2)), number(rounder))
+    shifted = multiply_add(builder, 1, x, number(1 / math.log(2)), number(rounder))
     n = builder.fsub(shifted, number(rounder))
-    r = _multiply_add(builder, 1, n, number(-log2_low), _multiply_add(builder, 1, n, number(-log2_high), x))
+    r = multiply_add(builder, 1, n, number(-log2_low), multiply_add(builder, 1, n, number(-log2_high), x))
     series = number(1 / math.factorial(terms - 1))
     for term in reversed(range(terms - 1)):
-        series = _multiply_add(builder, 1, series, r, number(1 / math.factorial(term)))
+        series = multiply_add(builder, 1, series, r, number(1 / math.factorial(term)))
     bits = builder.bitcast(shifted, shaped_like(integer, x.type))
     power = builder.bitcast(builder.shl(bits, constant(bits.type, mantissa)), x.type)
     underflows = builder.fcmp_ordered("<", x, number((1.5 - bias) * math.log(2)))
@@ -410,7 +339,7 @@ def add_outer(typing: Any, total: Any, column: Any, stride: Any, row: Any) -> An
         for index in range(height):
             (scalar,) = _load(builder, column, one, args[1], builder.mul(args[2], I64(index)), None)
             weight = row.pick(builder, scalar, scalar, [0] * row.tile.lanes)
-            registers += [_multiply_add(builder, row.parts, weight, x, next(sums)) for x in row.split(builder, args[3])]
+            registers += [multiply_add(builder, row.parts, weight, x, next(sums)) for x in row.split(builder, args[3])]
         return total.join(builder, registers)
 
     return total(total, column, types.int64, row), generate
