@@ -57,7 +57,7 @@ def as_indices(indices: Any, name: str) -> Tensor:
     if indices.numel() and (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool):
         raise TypeError(f"{name} must be integers, not {indices.dtype}")
     if indices.dtype == torch.uint64 and (indices.long() < 0).any():
-        raise IndexError(f"{name} must be less than 2**63")
+        raise IndexError(f"{name} are outside shape limits: each must be less than 2**63")
     return indices.long()
 
 

@@ -68,7 +68,7 @@ def from_coo(
     if indices.ndim < 2:
         raise ValueError(f"indices must have shape (sparse_dim, nnz), not {tuple(indices.shape)}")
     *batch, dims, count = indices.shape
-    if not batch and values is not None and values.shape[:1] == (dims,) and dims != count:
+    if not batch and values is not None and values.shape[:1] == (dims,) and count < dims > 2:
         raise ValueError(f"indices must be (sparse_dim, nnz), but {(dims, count)} has a row a value: transpose it")
     values = _per_entry(values, (*batch, count), block or (), indices)
     if batch:

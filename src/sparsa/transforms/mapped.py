@@ -129,7 +129,7 @@ class Mapped(SparseTensor):
     def pattern(self) -> Any:
         return MappedPattern(self.whole.pattern, self.axis)
 
-    @property
+    @property  # type: ignore[misc]
     def values(self) -> Tensor:
         return self.axis.item_of(self.whole.values.unflatten(0, (self.axis.size, self.nnz)))
 
