@@ -169,3 +169,4 @@ if __name__ == "__main__":
         globals()[check](Path(folder))
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # a DeviceMesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down
