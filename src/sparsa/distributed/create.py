@@ -70,7 +70,9 @@ def from_local(rows: Any, group: Group = None) -> Any:
         numbers = torch.arange(first, first + len(rows), device=rows.device)
         return sharded_by_row(deliver(numbers, total, mesh.get_group(), rows)[0], total, mesh)
     rows = unblocked(rows)
-    return from_entries(rows.indices.T + rows.indices.new_tensor([first, 0]), rows.values, (total, rows.shape[1]), mesh)
+    indices = rows.indices
+    indices[0] += first
+    return from_entries(indices.T, rows.values, (total, rows.shape[1]), mesh)
 
 
 def balanced_order(A: SparseTensor | Pattern | Tensor, ranks: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch.autograd import Function
 from torch.distributed import ProcessGroup
 
 from sparsa.distributed.ranks import rows_per_rank
+from sparsa.kernels.memory import packed
 
 
 class Route(NamedTuple):
@@ -57,10 +58,8 @@ class _Start(Function):
     def forward(ctx: Any, rows: Tensor, transfer: _Transfer) -> Tensor:
         ctx.transfer, (sent, received, group) = transfer, transfer.route
         out, size = rows.new_empty(sum(received), *rows.shape[1:]), math.prod(rows.shape[1:]) * rows.itemsize
-        source = rows.new_empty(rows.shape).copy_(rows) if rows.is_conj() or not rows.is_contiguous() else rows
-        buffers = [
-            x.as_strided((x.numel(),), (1,)).view(torch.uint8) for x in (out, source)
-        ]  # bytes suit every backend
+        # As bytes, which suit every backend.
+        buffers = [x.as_strided((x.numel(),), (1,)).view(torch.uint8) for x in (out, packed(rows))]
         splits = [[count * size for count in counts] for counts in (received, sent)]
         work = dist.all_to_all_single(buffers[0], buffers[1], splits[0], splits[1], group, async_op=True)
         transfer.in_flight.append((work, out))

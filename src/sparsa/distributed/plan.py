@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from sparsa.distributed.exchange import route_to
 from sparsa.distributed.ranks import own_rows, rows_per_rank
 from sparsa.entries import wrap
-from sparsa.ops.structure import IndexMap, index_map
+from sparsa.ops.structure import IndexMap, index_map, true_positions
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum
 from sparsa.torch_internals import structural
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 def _part(rows: Tensor, cols: Tensor, shape: tuple[int, int], chosen: Tensor) -> Part:
-    entries = index_map(chosen.nonzero().flatten(), len(chosen), distinct=True)
+    entries = index_map(true_positions(chosen), len(chosen), distinct=True)
     return Part(trusted_pattern(torch.stack([rows[chosen], cols[chosen]]), shape), entries)
 
 

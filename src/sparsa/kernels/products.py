@@ -59,11 +59,8 @@ def _product(nnz: int, row_count: int, col_count: int, dims: tuple[int, ...]) ->
 
 def _checked(coords: Tensor, values: Tensor, left: Tensor, right: Tensor, rows: Key, cols: Key, dims: Any) -> _Product:
     product = _product(coords.shape[1], rows[-1], cols[-1], dims)
-    if (
-        values.numel(),
-        left.numel(),
-        right.numel(),
-    ) != product.counts or not values.device == left.device == right.device == coords.device:
+    counts = values.numel(), left.numel(), right.numel()
+    if counts != product.counts or not values.device == left.device == right.device == coords.device:
         require_fit(coords, *zip((values, left, right), product.counts))
     return product
 

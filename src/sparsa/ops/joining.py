@@ -57,8 +57,7 @@ def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | N
     """The entries of all patterns, laid end to end along the `summed` dimensions or along a new one."""
     first, sizes = patterns[0], list(zip(*(pattern._grid for pattern in patterns)))
     grid = list(as_shape([sum(along) if dim in summed else max(along) for dim, along in enumerate(sizes)]))
-    in_order, is_new = tuple(range(len(grid))), new_dim is not None
-    parts = [p._coords if p._axes == in_order else p._columns() for p in patterns]
+    parts, is_new = [pattern._columns() for pattern in patterns], new_dim is not None
     bounds = list(itertools.accumulate([part.shape[1] for part in parts], initial=0))
     coords = empty((is_new + len(grid), bounds[-1]), parts[0], index_dtype(max([len(parts), *grid])))
     torch.cat(parts, 1, out=coords[1:] if is_new else coords)
@@ -71,7 +70,7 @@ def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | N
     if new_dim is not None:
         coords = coords[[*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]] if new_dim else coords
         grid.insert(new_dim, len(patterns))
-    is_sorted = (new_dim == 0 or 0 in summed) and all([p._increasing and p._axes == in_order for p in patterns])
+    is_sorted = (new_dim == 0 or 0 in summed) and all([pattern.is_coalesced for pattern in patterns])
     return trusted_pattern(coords, grid, first._blocksize, is_sorted or None)
 
 
