@@ -38,7 +38,9 @@ def startup() -> None:
 
 
 def _bytes(*things: object) -> int:
-    return sum(x.nbytes if isinstance(x, torch.Tensor) else x.values.nbytes + x.pattern._coords.nbytes for x in things)
+    return sum(
+        x.nbytes if isinstance(x, torch.Tensor) else x.values.nbytes + x.pattern.raw_coords.nbytes for x in things
+    )
 
 
 def memory() -> None:

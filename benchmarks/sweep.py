@@ -222,7 +222,7 @@ UNTIMED = {
     "JAX's own conversions take the time": "from_jax to_jax",
     "an exception, a warning, an assertion or a picture": """ResultTooLargeError SparseEfficiencyError
         SparseEfficiencyWarning testing spy""",
-    "torch's function on the values, like tanh": " ".join(sparsa.ops.entrywise.FUNCTIONS),
+    "torch's function on the values, like tanh": " ".join(sparsa.ops.arithmetic.entrywise.FUNCTIONS),
     "timed by benchmarks.scale": "distributed",
 }
 

@@ -207,7 +207,7 @@ def test_wide_indices(backend, name, monkeypatch):
     from test_operations import test_value_and_gradient
 
     monkeypatch.setattr(memory, "INT32_LIMIT", 2)
-    assert sparsa.eye(4).pattern._coords.dtype == torch.int64
+    assert sparsa.eye(4).pattern.raw_coords.dtype == torch.int64
     test_value_and_gradient(name, "repeats")
 
 

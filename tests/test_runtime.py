@@ -50,7 +50,7 @@ def test_plans_keep_neither_pattern_alive(combine):
         for dropped in (0, 1):
             pair = [sparsa.random((20, 20), 0.2) for _ in range(2)]
             combine(*pair), pair[dropped].T @ torch.ones(20, 4)
-            watched = weakref.ref(pair.pop(dropped).pattern._plans())
+            watched = weakref.ref(pair.pop(dropped).pattern.plans)
             assert watched() is None
     finally:
         gc.enable()

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparsa import torch_internals as internals
+from sparsa.torch_internals.openmp import openmp_parallel
 
 
 def _seen_inside(transform, probe):
@@ -53,7 +54,7 @@ def test_structural_work_leaves_every_mode():
 def test_openmp_runs_a_function_on_each_thread():
     calls = []
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(calls.append)
-    internals.openmp_parallel()(ctypes.cast(function, ctypes.c_void_p).value, 7, 2, 0)
+    openmp_parallel()(ctypes.cast(function, ctypes.c_void_p).value, 7, 2, 0)
     assert calls == [7, 7]
 
 

@@ -7,16 +7,16 @@ from sparsa import nn, testing
 from sparsa.create import diag, eye, from_coo, from_csc, from_csr, from_dense, from_jax, from_scipy, from_torch, random
 from sparsa.errors import ResultTooLargeError, SparseEfficiencyError, SparseEfficiencyWarning
 from sparsa.io import read, write
-from sparsa.ops.aggregation import pool, spmm
-from sparsa.ops.attention import attention
-from sparsa.ops.diagonals import bilinear_diag, matmul_diag
-from sparsa.ops.einsum import einsum
-from sparsa.ops.general import dot_general
-from sparsa.ops.indexing import unbind
-from sparsa.ops.joining import block_diag, cat, stack
-from sparsa.ops.kron import kron
-from sparsa.ops.products import bsddmm, bspmm, bspspmm, matmul, sddmm, spspmm
-from sparsa.ops.sampling import count_stored, extract, outer_sum
+from sparsa.ops.arithmetic.dense_at_entries import count_stored, extract, outer_sum
+from sparsa.ops.multiply.attention import attention
+from sparsa.ops.multiply.contraction import dot_general
+from sparsa.ops.multiply.diagonals import bilinear_diag, matmul_diag
+from sparsa.ops.multiply.einsum import einsum
+from sparsa.ops.multiply.kron import kron
+from sparsa.ops.multiply.products import bsddmm, bspmm, bspspmm, matmul, sddmm, spspmm
+from sparsa.ops.reduce.aggregation import pool, spmm
+from sparsa.ops.shape.indexing import unbind
+from sparsa.ops.shape.joining import block_diag, cat, stack
 from sparsa.pattern import Pattern
 from sparsa.plot import spy
 from sparsa.tensor import SparseTensor

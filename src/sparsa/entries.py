@@ -60,29 +60,29 @@ class Entries:
     @property
     def dense_shape(self) -> torch.Size:
         """The sizes of the dense dimensions."""
-        return self._values.shape[1 if self.pattern._blocksize is None else 3 :]
+        return self._values.shape[1 if self.pattern.block is None else 3 :]
 
     @property
     def shape(self) -> torch.Size:
         """The sparse dimensions, then the dense ones."""
-        sparse = shape_of(self.pattern._grid, self._pattern._blocksize)
+        sparse = shape_of(self.pattern.grid, self._pattern.block)
         return torch.Size(sparse if self._values.ndim == 1 else (*sparse, *self.dense_shape))
 
     @property
     def ndim(self) -> int:
         """The number of dimensions."""
         pattern = self.pattern
-        return len(pattern._axes) + self._values.ndim - (1 if pattern._blocksize is None else 3)
+        return len(pattern.axes) + self._values.ndim - (1 if pattern.block is None else 3)
 
     @property
     def sparse_dim(self) -> int:
         """The number of sparse dimensions: the batch, then the matrix."""
-        return len(self.pattern._axes)
+        return len(self.pattern.axes)
 
     @property
     def dense_dim(self) -> int:
         """The number of dense dimensions."""
-        return self._values.ndim - (1 if self.pattern._blocksize is None else 3)
+        return self._values.ndim - (1 if self.pattern.block is None else 3)
 
     @property
     def nnz(self) -> int:
@@ -97,7 +97,7 @@ class Entries:
     @property
     def blocksize(self) -> Blocksize:
         """The height and width of a block, or `None`."""
-        return self._pattern._blocksize
+        return self._pattern.block
 
     @property
     def is_coalesced(self) -> bool:
@@ -130,7 +130,7 @@ class Sharded:
 def checked_values(pattern: Pattern, values: Any) -> Tensor:
     """`values`, if they suit `pattern`."""
     values = values if isinstance(values, Tensor) else as_tensor(values, "values").to(pattern.device)
-    leading = (pattern.nnz, *(pattern._blocksize or ()))
+    leading = (pattern.nnz, *(pattern.block or ()))
     if values.shape[: len(leading)] != leading:
         raise ValueError(
             f"values of shape {tuple(values.shape)} do not fit {pattern}: their shape must start with {leading}"

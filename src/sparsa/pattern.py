@@ -12,12 +12,12 @@ from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import as_dtype, index_dtype
 from sparsa.kernels.plans import Key, Plans, attach, plans_of
-from sparsa.kernels.rows import INCREASING
+from sparsa.kernels.records import INCREASING
 from sparsa.primitives import checked_indices
 from sparsa.torch_internals import structural, unwrapped
+from sparsa.versions import FORMAT_VERSION, saved_fields
 
 T = TypeVar("T")
-FORMAT_VERSION = 1
 
 
 class Pattern:
@@ -29,12 +29,12 @@ class Pattern:
         blocksize: `(r, c)` if the last two indices address blocks.
     """
 
-    # Row `_axes[d]` of `_coords` holds dimension `d`, so a transpose shares its coordinates and their plans.
-    _coords: Tensor
-    _axes: tuple[int, ...]
-    _grid: tuple[int, ...]  # the shape, counted in blocks
-    _blocksize: Blocksize
-    _increasing: bool  # the columns of `_coords` are sorted, with no repeats
+    # Row `axes[d]` of `raw_coords` holds dimension `d`, so a transpose shares its coordinates and their plans.
+    raw_coords: Tensor
+    axes: tuple[int, ...]
+    grid: tuple[int, ...]  # the shape, counted in blocks
+    block: Blocksize
+    is_increasing: bool  # the columns of `raw_coords` are sorted, with no repeats
 
     def __init__(
         self, indices: Any, shape: Sequence[int] | None = None, blocksize: Sequence[int] | None = None
@@ -53,133 +53,122 @@ class Pattern:
     def _set(
         self, coords: Tensor, axes: tuple[int, ...], grid: Sequence[int], block: Blocksize, increasing: bool
     ) -> Pattern:
-        self._coords, self._axes, self._grid, self._blocksize = coords, axes, tuple(grid), block
-        self._increasing = increasing
+        self.raw_coords, self.axes, self.grid, self.block = coords, axes, tuple(grid), block
+        self.is_increasing = increasing
         return self
 
     @property
     def shape(self) -> torch.Size:
         """The sparse shape, in elements."""
-        return torch.Size(shape_of(self._grid, self._blocksize))
+        return torch.Size(shape_of(self.grid, self.block))
 
     @property
     def blocksize(self) -> Blocksize:
         """The height and width of a block, or `None`."""
-        return self._blocksize
+        return self.block
 
     @property
     def sparse_dim(self) -> int:
         """The number of dimensions."""
-        return len(self._axes)
+        return len(self.axes)
 
     @property
     def nnz(self) -> int:
         """The number of entries, or of blocks, repeats included."""
-        return self._coords.shape[1]
+        return self.raw_coords.shape[1]
 
     @property
     def device(self) -> torch.device:
         """Where the indices are."""
-        return self._coords.device
+        return self.raw_coords.device
 
     @property
     def indices(self) -> Tensor:
         """A copy of the coordinates, `(sparse_dim, nnz)` in int64."""
-        return self._columns().to(torch.int64, copy=True)
+        return self.columns().to(torch.int64, copy=True)
 
     @property
     def is_coalesced(self) -> bool:
         """Whether the entries are known to be sorted, with no repeats."""
-        return self._increasing and (self._is_in_order() or self.nnz < 2)
+        return self.is_increasing and (self._is_in_order() or self.nnz < 2)
 
     def to(self, device: torch.device | str | int) -> Pattern:
         """The same pattern on `device`."""
         return self if torch.device(device) == self.device else _moved(self, device)
 
-    def _pinned(self) -> Pattern:
-        return self._holding(attach(self._coords.pin_memory(), self._increasing))
+    def pinned(self) -> Pattern:
+        return self._holding(attach(self.raw_coords.pin_memory(), self.is_increasing))
 
     def _holding(self, coords: Tensor) -> Pattern:
         """The same pattern on a copy of its coordinates."""
-        return object.__new__(Pattern)._set(coords, self._axes, self._grid, self._blocksize, self._increasing)
+        return object.__new__(Pattern)._set(coords, self.axes, self.grid, self.block, self.is_increasing)
 
     def _is_in_order(self) -> bool:
-        return self._axes == tuple(range(len(self._axes)))
+        return self.axes == tuple(range(len(self.axes)))
 
-    def _columns(self, dims: Iterable[int] | None = None) -> Tensor:
+    def columns(self, dims: Iterable[int] | None = None) -> Tensor:
         """The coordinates in the given dimensions, which must not be written to."""
         if dims is None and self._is_in_order():
-            return self._coords
-        axes = list(self._axes) if dims is None else [self._axes[dim] for dim in dims]
+            return self.raw_coords
+        axes = list(self.axes) if dims is None else [self.axes[dim] for dim in dims]
         first = axes[0] if axes else 0
         if axes == list(range(first, first + len(axes))):
-            return self._coords[first : first + len(axes)]
-        return torch.stack([self._coords[axis] for axis in axes])
+            return self.raw_coords[first : first + len(axes)]
+        return torch.stack([self.raw_coords[axis] for axis in axes])
 
-    def _key(self, dims: Iterable[int]) -> Key:
+    def key(self, dims: Iterable[int]) -> Key:
         """The key that numbers entries by their coordinates in `dims`."""
-        return key_of(self._axes, self._grid, dims)
+        return key_of(self.axes, self.grid, dims)
 
-    def _permuted(self, dims: Sequence[int]) -> Pattern:
-        block = self._blocksize
+    def permuted(self, dims: Sequence[int]) -> Pattern:
+        block = self.block
         if block is not None and dims[-1] < dims[-2]:
             block = block[1], block[0]
-        axes, grid = tuple([self._axes[dim] for dim in dims]), [self._grid[dim] for dim in dims]
-        return object.__new__(Pattern)._set(self._coords, axes, grid, block, self._increasing)
+        axes, grid = tuple([self.axes[dim] for dim in dims]), [self.grid[dim] for dim in dims]
+        return object.__new__(Pattern)._set(self.raw_coords, axes, grid, block, self.is_increasing)
 
-    def _plans(self) -> Plans:
-        return plans_of(self._coords)
+    @property
+    def plans(self) -> Plans:
+        return plans_of(self.raw_coords)
 
     @structural
-    def _derive(self, build: Callable[..., T], *arguments: Any, others: Sequence[Pattern] = ()) -> T:
+    def derive(self, build: Callable[..., T], *arguments: Any, others: Sequence[Pattern] = ()) -> T:
         """`build(self, *others, *arguments)`, kept while all these patterns live. It must not refer to any of them."""
-        views = tuple([(pattern._axes, pattern._grid, pattern._blocksize) for pattern in (self, *others)])
-        kept = self._plans().kept_with(tuple([other._plans() for other in others]), _slot, build, views, arguments)
+        views = tuple([(pattern.axes, pattern.grid, pattern.block) for pattern in (self, *others)])
+        kept = self.plans.kept_with(tuple([other.plans for other in others]), _slot, build, views, arguments)
         if not kept:
             kept.append(build(self, *others, *arguments))
         return kept[0]
 
-    def _is(self, other: Pattern) -> bool:
+    def is_same(self, other: Pattern) -> bool:
         """Whether both are one pattern, without reading the indices."""
-        same_view = self._axes == other._axes and self._grid == other._grid and self._blocksize == other._blocksize
-        return self._coords is other._coords and same_view
+        same_view = self.axes == other.axes and self.grid == other.grid and self.block == other.block
+        return self.raw_coords is other.raw_coords and same_view
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Pattern):
             return NotImplemented
-        return self._is(other) or _have_equal_indices(self, other)
+        return self.is_same(other) or _have_equal_indices(self, other)
 
     def __hash__(self) -> int:
-        return hash((self._grid, self._blocksize, self.nnz))
+        return hash((self.grid, self.block, self.nnz))
 
     def __repr__(self) -> str:
-        block = f", blocksize={self._blocksize}" if self._blocksize else ""
+        block = f", blocksize={self.block}" if self.block else ""
         return f"Pattern(shape={tuple(self.shape)}, nnz={self.nnz}{block}, device='{self.device}')"
 
     def __deepcopy__(self, memo: dict) -> Pattern:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        indices = self._columns().clone()
-        return {"version": FORMAT_VERSION, "indices": indices, "shape": tuple(self.shape), "blocksize": self._blocksize}
+        indices = self.columns().clone()
+        return {"version": FORMAT_VERSION, "indices": indices, "shape": tuple(self.shape), "blocksize": self.block}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Pattern.__init__(self, *saved_fields(state, "indices", "shape", "blocksize"))
 
 
 Pattern.__module__ = "sparsa"  # saved files name the class by this path
-
-
-def saved_fields(state: Any, *names: str) -> list[Any]:
-    """The fields of a saved object, once its version is checked."""
-    version = state.get("version") if isinstance(state, dict) else None
-    if not isinstance(version, int) or version != FORMAT_VERSION:
-        raise ValueError(
-            f"saved in format version {version}, but this sparsa reads version {FORMAT_VERSION}: upgrade it"
-        )
-    if missing := [name for name in names if name not in state]:
-        raise ValueError(f"the saved sparse tensor is damaged: it has no {missing[0]!r}")
-    return [state[name] for name in names]
 
 
 def _slot(*_: Any) -> list:
@@ -204,14 +193,14 @@ def _validated(indices: Tensor, grid: tuple[int, ...], blocksize: Blocksize) -> 
 
 @structural
 def _moved(pattern: Pattern, device: Any) -> Pattern:
-    coords = pattern._coords.to(device)
-    return pattern if coords is pattern._coords else pattern._holding(attach(coords, pattern._increasing))
+    coords = pattern.raw_coords.to(device)
+    return pattern if coords is pattern.raw_coords else pattern._holding(attach(coords, pattern.is_increasing))
 
 
 @structural
 def _have_equal_indices(a: Pattern, b: Pattern) -> bool:
-    is_alike = (a._grid, a._blocksize, a.nnz, a.device) == (b._grid, b._blocksize, b.nnz, b.device)
-    return is_alike and torch.equal(a._columns(), b._columns())
+    is_alike = (a.grid, a.block, a.nnz, a.device) == (b.grid, b.block, b.nnz, b.device)
+    return is_alike and torch.equal(a.columns(), b.columns())
 
 
 @structural

@@ -16,11 +16,11 @@ _CHUNK = 1 << 20
 
 def _counts(pattern: Pattern, items: int, cells: tuple[int, int]) -> Tensor:
     """The number of entries in each cell of each of the first items."""
-    grid = (*[1] * (2 - pattern.sparse_dim), *pattern._grid)
+    grid = (*[1] * (2 - pattern.sparse_dim), *pattern.grid)
     total = items * math.prod(cells)
     counts = torch.zeros(total + 1, dtype=torch.int64, device=pattern.device)
     for start in range(0, pattern.nnz, _CHUNK):
-        columns = pattern._coords[:, start : start + _CHUNK][list(pattern._axes)]
+        columns = pattern.raw_coords[:, start : start + _CHUNK][list(pattern.axes)]
         columns = torch.cat([columns.new_zeros(len(grid) - len(columns), columns.shape[1]), columns])
         cell = linear_ids(columns[:-2], grid[:-2]).long().clamp_(max=items)
         for along, size, count in zip(columns[-2:], grid[-2:], cells):
@@ -42,7 +42,7 @@ def spy(A: SparseTensor | Pattern, *, max_items: int = 16, resolution: int = 300
     *batch, rows, cols = (*[1] * (2 - pattern.sparse_dim), *pattern.shape)
     items = max(min(math.prod(batch), max_items), 1)
     across, side = min(items, 4), resolution if items == 1 else max(resolution // 2, 1)
-    height, width = (max(min(size, side), 1) for size in (1, 1, *pattern._grid)[-2:])
+    height, width = (max(min(size, side), 1) for size in (1, 1, *pattern.grid)[-2:])
     counts, down, inches = _counts(pattern, items, (height, width)), -(-items // across), 6 if items == 1 else 3
     figure, axes = pyplot.subplots(
         down, across, figsize=(inches * across + 1, inches * down), squeeze=False, layout="constrained"

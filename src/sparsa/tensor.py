@@ -12,13 +12,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsa.entries import Entries, check_sparse, wrap
-from sparsa.ops import arithmetic, derive, entrywise, export, indexing, joining, layout, products, reductions, triangles
-from sparsa.ops import shape as shaping
-from sparsa.ops.aggregation import spmm
-from sparsa.ops.einsum import einsum
-from sparsa.ops.kron import kron
-from sparsa.pattern import FORMAT_VERSION, Pattern, saved_fields
+from sparsa.ops.arithmetic import binary as arithmetic
+from sparsa.ops.arithmetic import entrywise
+from sparsa.ops.convert import export
+from sparsa.ops.convert import storage as layout
+from sparsa.ops.convert import values as derive
+from sparsa.ops.multiply import products
+from sparsa.ops.multiply.einsum import einsum
+from sparsa.ops.multiply.kron import kron
+from sparsa.ops.reduce import reductions
+from sparsa.ops.reduce.aggregation import spmm
+from sparsa.ops.shape import dimensions as shaping
+from sparsa.ops.shape import indexing, joining, triangles
+from sparsa.pattern import Pattern
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
+from sparsa.versions import FORMAT_VERSION, saved_fields
 
 _OPERANDS = (Entries, Tensor, *arithmetic.NUMBERS)
 
@@ -113,7 +121,7 @@ class SparseTensor(Entries):
 
     def pin_memory(self) -> SparseTensor:
         """A copy in page-locked memory, for a quick transfer to a GPU."""
-        return wrap(self.pattern._pinned(), self.values.pin_memory())
+        return wrap(self.pattern.pinned(), self.values.pin_memory())
 
     def share_memory_(self) -> SparseTensor:
         """Move the values to shared memory."""
@@ -180,7 +188,7 @@ class SparseTensor(Entries):
         optional = {"dense_dim": self.dense_dim, "blocksize": self.blocksize, "requires_grad": self.requires_grad}
         facts += [f"{name}={value}" for name, value in optional.items() if value]
         facts += [f"device='{self.device}'"] * (self.device.type != "cpu")
-        arrays = {"indices": self.pattern._columns(), "values": self.values.detach()}
+        arrays = {"indices": self.pattern.columns(), "values": self.values.detach()}
         lines = [
             f"  {name}=" + str(array).replace("\n", "\n" + " " * (len(name) + 3)) for name, array in arrays.items()
         ]

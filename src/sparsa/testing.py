@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparsa.ops.arithmetic import add
+from sparsa.ops.arithmetic.binary import add
 from sparsa.tensor import SparseTensor
 
 

@@ -11,7 +11,7 @@ from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape, as_t
 from sparsa.entries import check_device
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.rows import UNSORTED
+from sparsa.kernels.records import UNSORTED
 from sparsa.ops.structure import arange, offsets_of, unravel
 from sparsa.pattern import Pattern, grid_of, shape_of, smallest_shape, trusted_pattern
 from sparsa.primitives import checked_indices
@@ -127,8 +127,8 @@ def _expanded(indptr: Tensor, indices: Tensor, grid: tuple[int, ...], block: Blo
     if not kernels.copy_checked(indices, stored[-1:], coords[-1:]):
         checked_indices(torch.cat([coords[:-1].long(), indices])[dims], grid)  # raises, naming the entry
     pattern = trusted_pattern(coords, stored, block and (block[axis], block[-3 - axis]))
-    pattern._plans().know_row_pointers(pattern._key(range(len(grid) - 1)), pointers)
-    return pattern if axis == -2 else pattern._permuted(dims)
+    pattern.plans.know_row_pointers(pattern.key(range(len(grid) - 1)), pointers)
+    return pattern if axis == -2 else pattern.permuted(dims)
 
 
 def _flat_sparse_dim(

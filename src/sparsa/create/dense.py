@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsa.arguments import Blocksize, as_blocksize
 from sparsa.entries import check_dense, wrap
 from sparsa.kernels.backends import backend
-from sparsa.ops.layout import block_lines
+from sparsa.ops.convert.storage import block_lines
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import contiguous, gather

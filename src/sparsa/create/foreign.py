@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsa.arguments import as_tensor
 from sparsa.create.arrays import from_coo, from_csc, from_csr
-from sparsa.ops.joining import stack
+from sparsa.ops.shape.joining import stack
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import coo_parts, untraced
 

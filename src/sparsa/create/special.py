@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sparsa.arguments import Blocksize, as_blocksize, as_shape, as_tensor
 from sparsa.kernels.memory import require_room
+from sparsa.ops.shape.triangles import diagonal_pattern
 from sparsa.ops.structure import ranked, unravel
-from sparsa.ops.triangles import diagonal_pattern
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural

@@ -18,7 +18,7 @@ from sparsa.distributed.ranks import (
 )
 from sparsa.distributed.tensor import ShardedPattern, ShardedTensor, from_entries
 from sparsa.entries import check_dense, pattern_of
-from sparsa.ops.layout import unblocked, unblocked_pattern
+from sparsa.ops.convert.storage import unblocked, unblocked_pattern
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
 
@@ -85,7 +85,7 @@ def balanced_order(A: SparseTensor | Pattern | Tensor, ranks: int) -> Tensor:
         raise ValueError(f"ranks must be at least 1, not {ranks}")
     if not isinstance(A, Tensor):
         pattern = unblocked_pattern(pattern_of(A))
-        A = torch.bincount(pattern._columns()[0], minlength=pattern.shape[0])
+        A = torch.bincount(pattern.columns()[0], minlength=pattern.shape[0])
     places, each = torch.arange(len(A), device=A.device), rows_per_rank(len(A), ranks)
     owners, turns = places // each, places % each
     # Rows are dealt out longest first, back and forth along the ranks.

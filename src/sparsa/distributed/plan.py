@@ -41,7 +41,7 @@ class Plan:
     @structural
     def __init__(self, local: Pattern, mesh: DeviceMesh) -> None:
         self.local, group = local, mesh.get_group()
-        (rows, cols), self.own = local._columns(), own_rows(local.shape[1], group)
+        (rows, cols), self.own = local.columns(), own_rows(local.shape[1], group)
         self.owned, is_far = self.own.stop - self.own.start, self._is_far()
         self.halo, self.boundary = cols[is_far].unique(), rows[is_far].unique()
         requests = route_to(self.halo // rows_per_rank(local.shape[1], group.size()), group)
@@ -50,12 +50,12 @@ class Plan:
         self.sent, self.returned = index_map(wanted, self.owned), index_map(places, len(self.shared))
 
     def _is_far(self) -> Tensor:
-        cols = self.local._columns()[1]
+        cols = self.local.columns()[1]
         return (cols < self.own.start) | (cols >= self.own.stop)
 
     @structural
     def _split(self, by_rows: bool) -> tuple[Part, Part]:
-        (rows, cols), is_far = self.local._columns(), self._is_far()
+        (rows, cols), is_far = self.local.columns(), self._is_far()
         is_late, offset = (torch.isin(rows, self.boundary), self.owned) if by_rows else (is_far, 0)
         cols = torch.where(is_far, torch.searchsorted(self.halo, cols) + offset, cols - self.own.start)
         late_shape = len(self.boundary), offset + len(self.halo)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sparsa.distributed.plan import Plan
 from sparsa.kernels.memory import accumulator
-from sparsa.ops.attention import attention as local_attention
+from sparsa.ops.multiply.attention import attention as local_attention
+from sparsa.ops.multiply.products import sddmm as local_sddmm
 from sparsa.ops.operands import for_product
-from sparsa.ops.products import sddmm as local_sddmm
 from sparsa.primitives import gather, segment_sum
 
 # `index_add` is given distinct rows throughout, so the order of its additions cannot vary.

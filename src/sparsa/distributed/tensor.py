@@ -15,10 +15,11 @@ from sparsa.distributed.exchange import deliver
 from sparsa.distributed.plan import Plan
 from sparsa.distributed.ranks import check_operand, from_each_rank, local_rows, own_rows, sharded_by_row
 from sparsa.entries import Sharded, checked_values
+from sparsa.ops.multiply.products import refuse_hybrid
 from sparsa.ops.operands import for_product
-from sparsa.ops.products import refuse_hybrid
-from sparsa.pattern import FORMAT_VERSION, Pattern, saved_fields
+from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
+from sparsa.versions import FORMAT_VERSION, saved_fields
 
 
 class ShardedPattern(Sharded):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from sparsa.pattern import FORMAT_VERSION, saved_fields
 from sparsa.tensor import SparseTensor
+from sparsa.versions import FORMAT_VERSION, saved_fields
 
 MARK = "sparsa "
 

@@ -61,7 +61,7 @@ def read(file: BinaryIO) -> SparseTensor:
 def write(file: BinaryIO, A: SparseTensor) -> None:
     """COO, which keeps the order of the entries and any number of dimensions."""
     A, comment = note.flattened(A)
-    coords = A.pattern._columns().numpy()
+    coords = A.pattern.columns().numpy()
     indices = dict(zip(("row", "col"), coords)) if A.ndim == 2 else {"coords": coords}
     fields = {"format": b"coo", "shape": np.array(A.shape, np.int64), "_is_array": True, "note": comment}
     np.savez_compressed(file, data=A.values.numpy(force=True), **indices, **fields)  # type: ignore[arg-type]

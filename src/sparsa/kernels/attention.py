@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import accumulator, empty, packed, require_fit
 from sparsa.kernels.plans import Key, plans_of
-from sparsa.kernels.rows import Heads, Sizes
+from sparsa.kernels.records import Heads, Sizes
 
 
 def _packed(*tensors: Tensor | None) -> tuple:

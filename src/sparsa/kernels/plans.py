@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from sparsa.kernels.backends import backend
+from sparsa.kernels.compressed import Matrix, Rows
+from sparsa.kernels.keeping import Keeper
 from sparsa.kernels.memory import empty, index_dtype, packed
-from sparsa.kernels.rows import INCREASING, UNSORTED, Keeper, Matrix, Rows
+from sparsa.kernels.records import INCREASING, UNSORTED
 
 Key = tuple[int, ...]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype, packed, require_fit, zeros
 from sparsa.kernels.plans import Key, plans_of
-from sparsa.kernels.rows import UNSORTED, Sizes
+from sparsa.kernels.records import UNSORTED, Sizes
 
 
 def _channel_major(x: Tensor, height: int, sizes: Sizes) -> Tensor:

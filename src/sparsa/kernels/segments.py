@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import backend
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype, require_fit, zeros
 from sparsa.kernels.plans import Key, Plans, plans_of
-from sparsa.kernels.rows import INCREASING, UNSORTED, Rows, Sizes
+from sparsa.kernels.records import INCREASING, UNSORTED, Sizes
 
 
 def gather(x: Tensor, coords: Tensor, key: Key) -> Tensor:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from sparsa.entries import check_sparse, checked_values
-from sparsa.pattern import FORMAT_VERSION, Pattern, saved_fields
+from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import assert_in_graph, structural, unwrapped, version_of
+from sparsa.versions import FORMAT_VERSION, saved_fields
 
 
 def _header(pattern: Pattern) -> Tensor:
@@ -59,7 +60,7 @@ class SparseParameter(torch.nn.Module):
         """Where the entries are. It follows the buffers, which DDP and `load_state_dict` write to."""
         if torch.compiler.is_compiling():
             assert_in_graph(
-                (self.indices == self._pattern._columns()).all(),
+                (self.indices == self._pattern.columns()).all(),
                 "indices changed: call the module once outside torch.compile",
             )
         elif self._seen != self._state():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsa.entries import VALUE_DTYPES, Entries, wrap
 from sparsa.errors import SparseEfficiencyError
-from sparsa.ops.layout import without_repeats
+from sparsa.ops.convert.storage import without_repeats
 from sparsa.torch_internals import any_autocast, in_dual_level, in_transform
 
 if TYPE_CHECKING:

@@ -68,24 +68,24 @@ def numbered(parts: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, lis
 
 
 def _occupied(pattern: Pattern, dims: tuple[int, ...]) -> tuple[Pattern, IndexMap]:
-    grid = [pattern._grid[dim] for dim in dims]
-    distinct, ranks = ranked(pattern._columns(dims), grid)
+    grid = [pattern.grid[dim] for dim in dims]
+    distinct, ranks = ranked(pattern.columns(dims), grid)
     return trusted_pattern(distinct, grid, increasing=True), index_map(ranks, distinct.shape[1])
 
 
 def occupied(pattern: Pattern, dims: Sequence[int]) -> tuple[Pattern, IndexMap]:
     """The positions in `dims` that hold an entry, and the one that each entry is at."""
-    return pattern._derive(_occupied, tuple(dims))
+    return pattern.derive(_occupied, tuple(dims))
 
 
 def by_position(pattern: Pattern, dims: Sequence[int]) -> IndexMap:
     """Each entry's row-major position in `dims`."""
-    return IndexMap(pattern._coords, pattern._key(dims))
+    return IndexMap(pattern.raw_coords, pattern.key(dims))
 
 
 def groups(pattern: Pattern, dims: Sequence[int]) -> IndexMap:
     """Some numbering of the entries by their coordinates in `dims`, with no more numbers than `nnz` can bear."""
-    if is_modest(math.prod([pattern._grid[dim] for dim in dims]), pattern.nnz):
+    if is_modest(math.prod([pattern.grid[dim] for dim in dims]), pattern.nnz):
         return by_position(pattern, dims)
     return occupied(pattern, dims)[1]
 
@@ -109,5 +109,5 @@ def true_positions(mask: Tensor) -> Tensor:
 
 def selected(pattern: Pattern, positions: Tensor, distinct: bool = True) -> tuple[Pattern, IndexMap]:
     """The pattern of the entries at `positions`, and the map that fetches their values."""
-    coords = take(pattern._columns(), positions)
-    return trusted_pattern(coords, pattern._grid, pattern._blocksize), index_map(positions, pattern.nnz, distinct)
+    coords = take(pattern.columns(), positions)
+    return trusted_pattern(coords, pattern.grid, pattern.block), index_map(positions, pattern.nnz, distinct)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from sparsa.entries import Entries, wrap
-from sparsa.ops.sampling import broadcast_pattern
+from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
 from sparsa.pattern import Pattern
 from sparsa.primitives.wiring import mapped_at
 from sparsa.tensor import SparseTensor
@@ -136,7 +136,7 @@ class Mapped(SparseTensor):
     @property
     def nnz(self) -> int:
         pattern = self.whole.pattern
-        items = pattern._plans().groups(pattern._key([0]))
+        items = pattern.plans.groups(pattern.key([0]))
         if items.order is not None or items.longest * items.count != items.nnz:
             raise ValueError(
                 "the items of this batch differ in their number of entries, or are not stored one after another, so "

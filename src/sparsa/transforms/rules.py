@@ -8,15 +8,22 @@ from torch import Tensor
 
 from sparsa.arguments import as_dim, as_dims, as_integers, unpacked
 from sparsa.entries import Entries
-from sparsa.ops import arithmetic, derive, entrywise, indexing, joining, layout, products, reductions, shape, triangles
-from sparsa.ops.aggregation import spmm
-from sparsa.ops.attention import attention
-from sparsa.ops.diagonals import bilinear_diag, matmul_diag
-from sparsa.ops.einsum import einsum
-from sparsa.ops.einsum_plan import is_sparse_by_default, parse
-from sparsa.ops.general import dot_general, dot_general_labels, labelled_product
-from sparsa.ops.kron import kron
-from sparsa.ops.sampling import extract, outer_sum, without_values
+from sparsa.ops.arithmetic import binary as arithmetic
+from sparsa.ops.arithmetic import entrywise
+from sparsa.ops.arithmetic.dense_at_entries import extract, outer_sum, without_values
+from sparsa.ops.convert import storage as layout
+from sparsa.ops.convert import values as derive
+from sparsa.ops.multiply import products
+from sparsa.ops.multiply.attention import attention
+from sparsa.ops.multiply.contraction import dot_general, dot_general_labels, labelled_product
+from sparsa.ops.multiply.diagonals import bilinear_diag, matmul_diag
+from sparsa.ops.multiply.einsum import einsum
+from sparsa.ops.multiply.einsum_plan import is_sparse_by_default, parse
+from sparsa.ops.multiply.kron import kron
+from sparsa.ops.reduce import reductions
+from sparsa.ops.reduce.aggregation import spmm
+from sparsa.ops.shape import dimensions as shape
+from sparsa.ops.shape import indexing, joining, triangles
 from sparsa.transforms.mapped import Axis, Mapped, MappedPattern
 
 

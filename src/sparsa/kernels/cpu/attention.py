@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runtime import Kernel, helper, share_rows, task_count
@@ -12,7 +13,7 @@ from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.segments import normalise
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, fma, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.tiles import channel_group, whole
-from sparsa.kernels.rows import Heads, Rows
+from sparsa.kernels.records import Heads
 
 
 @helper

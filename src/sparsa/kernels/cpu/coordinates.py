@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, task_count, words
 from sparsa.kernels.memory import empty, packed
-from sparsa.kernels.rows import INCREASING, SORTED, UNSORTED
+from sparsa.kernels.records import INCREASING, SORTED, UNSORTED
 
 
 def _copy_checked(task: int, tasks: int, dims: int, nnz: int, source: Any, out: Any, sizes: Any, faults: Any) -> None:

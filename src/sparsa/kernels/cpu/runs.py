@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.folding import fold
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
@@ -21,7 +22,6 @@ from sparsa.kernels.cpu.simd import (
     where_better,
 )
 from sparsa.kernels.cpu.tiles import one_register
-from sparsa.kernels.rows import Rows
 
 
 def suits(rows: Rows, x: Tensor, shortest: int = 5) -> bool:

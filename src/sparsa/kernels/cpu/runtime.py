@@ -7,41 +7,24 @@ overwrites torch's thread count, and does not survive a fork.
 
 import array
 import ctypes
-import functools
-import hashlib
-import os
 import struct
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
 import torch
 from numba import types
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
-from sparsa.errors import warn_slow
+from sparsa.kernels.cpu.compiling import cache_name, compiled
 from sparsa.kernels.cpu.pointers import I64, Pointer
 from sparsa.kernels.cpu.simd import Tile, Vector
-from sparsa.torch_internals import openmp_parallel
+from sparsa.kernels.cpu.threads import run_on_threads, thread_count
 
 TASK_WORK = 1 << 15  # elements in a task: about what it costs to wake a thread
 WORKER = "worker"  # as an argument, this becomes the number of the thread, to index scratch memory by
 _HEADER = 4  # words before the arguments: threads arrived, threads, tasks, and where the counters start
 _LINE = array.array("q", [0] * 8)  # each thread's counter gets a cache line
-
-_parallel = openmp_parallel()
-_forked = False
-
-
-def _after_fork() -> None:
-    global _forked
-    _forked = True  # the child of a process that has used OpenMP hangs in it
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Static(NamedTuple):
@@ -67,16 +50,6 @@ def words(numbers: Iterable[int] | int) -> array.array:
 def helper(function: Callable) -> Any:
     """Make a function callable from kernels."""
     return register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
-
-
-def thread_count(tasks: int) -> int:
-    """The number of threads that will share `tasks`."""
-    if tasks < 2 or _forked:
-        return 1
-    if _parallel is None:
-        warn_slow("this build of torch has no GNU-compatible OpenMP runtime, so sparsa's kernels run on one thread")
-        return 1
-    return min(tasks, torch.get_num_threads())
 
 
 def task_count(work: int) -> int:
@@ -153,16 +126,8 @@ def _numba_type(kind: Any) -> types.Type:
 _signatures: dict[str, tuple] = {}
 
 
-@functools.cache
-def _source_digest() -> bytes:
-    """Numba's cache looks only at the file of the outermost function, so names carry the state of all of them."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
-
-
 def _compile(body: Callable, kinds: tuple) -> Any:
-    name = (
-        f"{body.__name__}_{hashlib.sha256(_source_digest() + repr((body.__module__, kinds)).encode()).hexdigest()[:16]}"
-    )
+    name = cache_name(body, kinds)
     _signatures[name] = kinds
 
     def run(words: Any) -> None:
@@ -179,14 +144,7 @@ def _compile(body: Callable, kinds: tuple) -> Any:
                     break
                 body(task, *arguments)
 
-    run.__qualname__ = run.__name__ = name  # a cache file each, so that processes never race for one
-    build = functools.partial(numba.cfunc, types.void(types.CPointer(types.int64)), error_model="numpy", _nrt=False)
-    try:
-        return build(cache=True)(run)
-    except RuntimeError as error:
-        if "cannot cache" not in str(error):
-            raise
-        return build()(run)  # no folder is writable
+    return compiled(run, name)
 
 
 class Kernel:
@@ -250,4 +208,4 @@ def _run(code: _Code, block: array.array) -> None:
     if threads == 1:
         code.run_here(block.buffer_info()[0])
     else:
-        _parallel(code.address, block.buffer_info()[0], threads, 0)  # type: ignore[misc]
+        run_on_threads(code.address, block.buffer_info()[0], threads)

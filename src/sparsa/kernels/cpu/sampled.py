@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper
@@ -13,7 +14,7 @@ from sparsa.kernels.cpu.schedule import pieces_of, read_ahead, schedule
 from sparsa.kernels.cpu.simd import channel_zeros, load, size, store
 from sparsa.kernels.cpu.tiles import TILE_REGISTERS, lanes_of, tiling, whole
 from sparsa.kernels.memory import accumulator, empty
-from sparsa.kernels.rows import Rows, Sizes
+from sparsa.kernels.records import Sizes
 
 
 @helper

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sparsa.kernels.compressed import Pieces, Rows, cut
 from sparsa.kernels.cpu.pointers import prefetch, stack_zeros
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, words
 from sparsa.kernels.memory import empty
-from sparsa.kernels.rows import Pieces, Rows, cut
 
 CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense product
 _PIECE = 16 * CHUNK  # the most of a row that one thread takes

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu import runs
 from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.pointers import advance, through
@@ -14,7 +15,6 @@ from sparsa.kernels.cpu.schedule import CHUNK, schedule
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import empty
-from sparsa.kernels.rows import Rows
 
 
 def _scatter_add(part: int, parts: int, nnz: int, ids: Any, values: Any, count: int, sums: Any) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.pointers import count_bits, through, trailing_zeros
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, share_rows, task_count, words
 from sparsa.kernels.cpu.simd import bits_within
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.rows import Rows
 
 # A range is passed as four words: its axis, its start, its step and its length.
 

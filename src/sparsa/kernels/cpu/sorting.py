@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels import reference
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.coordinates import linear, lower_bound, ordering
 from sparsa.kernels.cpu.pointers import stack_zeros
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, share_rows, task_count, thread_count, words
+from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, share_rows, task_count, words
+from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.rows import UNSORTED, Rows, Sorted
+from sparsa.kernels.records import UNSORTED, Sorted
 
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS  # so many write positions stay in the first cache

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
-from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, helper, share_rows, task_count, thread_count
+from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, helper, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import fma, load, size, store
+from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import empty, index_dtype, zeros
-from sparsa.kernels.rows import Matrix, Rows
 
 
 def _row_work(task: int, tasks: int, count: int, a_ptr: Any, a_cols: Any, b_ptr: Any, work: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Pieces, Rows
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runs import sum_run
 from sparsa.kernels.cpu.runtime import Kernel, Static, helper
@@ -13,7 +14,7 @@ from sparsa.kernels.cpu.schedule import CHUNK, pieces_of, read_ahead, schedule
 from sparsa.kernels.cpu.simd import channel_zeros, fma, load, register_count, size, spread, store
 from sparsa.kernels.cpu.tiles import locate, one_register, tiling
 from sparsa.kernels.memory import accumulator, empty
-from sparsa.kernels.rows import Pieces, Rows, Sizes
+from sparsa.kernels.records import Sizes
 
 
 @helper

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Pieces, Rows
 from sparsa.kernels.gpu.runtime import launch, padded, pieces_of, schedule, scratch_for, store_pieces, sum_type, through
 from sparsa.kernels.gpu.segments import extreme_of_pieces, rescale
 from sparsa.kernels.gpu.spmm import sum_pieces
 from sparsa.kernels.memory import empty
-from sparsa.kernels.rows import Heads, Pieces, Rows, Sizes
+from sparsa.kernels.records import Heads, Sizes
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.gpu.blocks import entry_at
 from sparsa.kernels.gpu.runtime import dot_precision, launch, padded
-from sparsa.kernels.rows import Matrix, Rows
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.gpu.runtime import dot_precision, launch, padded, sum_type
-from sparsa.kernels.rows import Rows
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Pieces, Rows, cut
 from sparsa.kernels.memory import accumulator, empty
-from sparsa.kernels.rows import Pieces, Rows, cut
 from sparsa.torch_internals import cuda_allows_tf32
 
 

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.gpu.runtime import launch, padded, sum_type, through
-from sparsa.kernels.rows import Rows, Sizes
+from sparsa.kernels.records import Sizes
 
 
 @triton.jit

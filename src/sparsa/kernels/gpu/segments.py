@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Pieces, Rows
 from sparsa.kernels.gpu.runtime import launch, padded, pieces_of, schedule, scratch_for, store_pieces, sum_type, through
 from sparsa.kernels.gpu.spmm import spmm
 from sparsa.kernels.memory import empty
-from sparsa.kernels.rows import Pieces, Rows, Sizes
+from sparsa.kernels.records import Sizes
 
 
 @triton.jit

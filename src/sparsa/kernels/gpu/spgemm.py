@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from sparsa.kernels.compressed import Matrix
 from sparsa.kernels.gpu.runtime import launch, padded, through
-from sparsa.kernels.rows import Matrix
 
 
 @triton.jit

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.compressed import Pieces, Rows
 from sparsa.kernels.gpu.runtime import launch, padded, pieces_of, schedule, scratch_for, store_pieces, sum_type, through
-from sparsa.kernels.rows import Pieces, Rows, Sizes
+from sparsa.kernels.records import Sizes
 
 
 @triton.jit

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.memory import accumulator
+from sparsa.kernels.records import Sizes
 from sparsa.kernels.reference.structure import CHUNK_ELEMENTS, product_terms
-from sparsa.kernels.rows import Matrix, Rows, Sizes
 
 
 def interleaves(dtype: torch.dtype, channels: int) -> bool:

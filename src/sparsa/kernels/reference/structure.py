@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import index_dtype, packed
-from sparsa.kernels.rows import INCREASING, SORTED, UNSORTED, Rows, Sorted
+from sparsa.kernels.records import INCREASING, SORTED, UNSORTED, Sorted
 
 CHUNK_ELEMENTS = 1 << 22  # the size of temporaries that would otherwise grow with the work
 

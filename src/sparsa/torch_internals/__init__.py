@@ -1,12 +1,8 @@
 """Every private torch call. Each has a canary in `tests/test_torch_internals.py`."""
 
 import contextlib
-import ctypes
 import functools
-import importlib.abc
-import importlib.util
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,7 +13,9 @@ from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map as collate_functions
 
-__all__ = ["collate_functions", "pytree"]
+from sparsa.torch_internals.dynamo_import import when_dynamo_loads
+
+__all__ = ["collate_functions", "pytree", "when_dynamo_loads"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,14 +102,6 @@ def structural(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
-    """`GOMP_parallel(function, data, threads, flags)` from the OpenMP runtime that torch is linked to."""
-    launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if launch is not None:
-        launch.argtypes, launch.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    return launch
-
-
 def version_of(tensor: Tensor) -> int:
     """A number that changes with each in-place write."""
     return 0 if tensor.is_inference() else tensor._version
@@ -135,42 +125,6 @@ def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def cuda_allows_tf32() -> bool:
     """torch's own setting for float32 products."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-class _DynamoWatcher(importlib.abc.MetaPathFinder):
-    """Runs callbacks once Dynamo is imported. Importing it up front would cost a second, and import Triton."""
-
-    def __init__(self) -> None:
-        self.callbacks: list[Callable[[], Any]] = []
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "torch._dynamo":
-            return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)))
-        execute = spec.loader.exec_module
-
-        def execute_then_call_back(module: Any) -> None:
-            execute(module)
-            sys.modules["torch"]._dynamo = module  # type: ignore[attr-defined]
-            while self.callbacks:
-                self.callbacks.pop(0)()
-
-        spec.loader.exec_module = execute_then_call_back
-        return spec
-
-
-_watcher = _DynamoWatcher()
-
-
-def when_dynamo_loads(callback: Callable[[], Any]) -> None:
-    """Call `callback` before anything can be compiled."""
-    if "torch._dynamo" in sys.modules:
-        callback()
-        return
-    _watcher.callbacks.append(callback)
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
 
 
 def keep_whole(function: Callable) -> None:

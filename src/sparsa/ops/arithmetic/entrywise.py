@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sparsa.entries import checked_values, operation, wrap
 from sparsa.errors import SparseEfficiencyError
-from sparsa.ops.layout import without_repeats
+from sparsa.ops.convert.storage import without_repeats
 from sparsa.torch_internals import structural, unwrapped
 
 if TYPE_CHECKING:

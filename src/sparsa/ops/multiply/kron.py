@@ -12,9 +12,9 @@ from sparsa.arguments import as_shape, broadcast
 from sparsa.entries import check_sparse, operation, wrap
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.plans import plans_of, take
-from sparsa.ops.layout import coalesce, unblocked
+from sparsa.ops.convert.storage import coalesce, unblocked
 from sparsa.ops.operands import promoted
-from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.shape.dimensions import check_matrix, expand
 from sparsa.ops.structure import IndexMap, expand_ranges, index_map, numbered, occupied
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
@@ -30,13 +30,13 @@ def _occupied_rows(pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:
     """The batch coordinates of each row with entries, where they start, and how many there are."""
     rows, ids = occupied(pattern, range(pattern.sparse_dim - 1))
     groups = plans_of(ids.coords).groups(ids.key)
-    return rows._coords[:-1], groups.indptr[:-1], groups.lengths
+    return rows.raw_coords[:-1], groups.indptr[:-1], groups.lengths
 
 
 @structural
 def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     """Pairs of entries come out sorted: for each row of `a`, each row of `b`, each entry of one, each of the other."""
-    grid = as_shape((*a._grid[:-2], a._grid[-2] * b._grid[-2], a._grid[-1] * b._grid[-1]))
+    grid = as_shape((*a.grid[:-2], a.grid[-2] * b.grid[-2], a.grid[-1] * b.grid[-1]))
     (a_batch, a_starts, a_lengths), (b_batch, b_starts, b_lengths) = _occupied_rows(a), _occupied_rows(b)
     _, (a_items, b_items) = numbered([a_batch, b_batch], grid[:-2])
     first, last = (
@@ -51,9 +51,9 @@ def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     del b_rows, owners
     coords = empty((len(grid), len(a_entries)), a_entries, index_dtype(max(grid)))
     for dim in range(len(grid)):
-        coords[dim] = take(a._columns([dim])[0], a_entries)
+        coords[dim] = take(a.columns([dim])[0], a_entries)
         if dim >= len(grid) - 2:
-            coords[dim].mul_(b._grid[dim]).add_(take(b._columns([dim])[0], b_entries))
+            coords[dim].mul_(b.grid[dim]).add_(take(b.columns([dim])[0], b_entries))
     return trusted_pattern(coords, grid, increasing=True), index_map(a_entries, a.nnz), index_map(b_entries, b.nnz)
 
 
@@ -67,8 +67,6 @@ def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     batch, dense = broadcast(A.pattern.shape[:-2], B.pattern.shape[:-2]), broadcast(A.dense_shape, B.dense_shape)
     A, B = (coalesce(expand(unblocked(X), *batch, *X.shape[X.sparse_dim - 2 :])) for X in promoted(A, B))
     is_small = A.nnz * B.nnz <= _LARGEST_KEPT * math.prod(batch)
-    pattern, from_a, from_b = (
-        A.pattern._derive(_pairs, others=[B.pattern]) if is_small else _pairs(A.pattern, B.pattern)
-    )
+    pattern, from_a, from_b = A.pattern.derive(_pairs, others=[B.pattern]) if is_small else _pairs(A.pattern, B.pattern)
     a, b = (X.values[(slice(None),) + (None,) * (len(dense) - X.dense_dim)] for X in (A, B))
     return wrap(pattern, gather(a, *from_a) * gather(b, *from_b))

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, Sharded, check_dense, check_sparse, operation, pattern_of, wrap
-from sparsa.ops.arithmetic import mul
-from sparsa.ops.contraction import Labels, Product, contract, product_recipe, run_product, sample
-from sparsa.ops.derive import resize
-from sparsa.ops.general import contract_any, mask_pattern, product_operands
-from sparsa.ops.indexing import indexed
-from sparsa.ops.layout import coalesce
+from sparsa.ops.arithmetic.binary import mul
+from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
+from sparsa.ops.convert.storage import coalesce
+from sparsa.ops.convert.values import resize
+from sparsa.ops.multiply.contraction import contract_any, mask_pattern, product_operands
+from sparsa.ops.multiply.dense_contraction import Labels, Product, contract, product_recipe, run_product, sample
+from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import cached_on_shapes, for_product
-from sparsa.ops.sampling import broadcast_pattern
-from sparsa.ops.shape import check_matrix, expand
-from sparsa.ops.sparse_contraction import contract_sparse
-from sparsa.ops.triangles import is_full_diagonal
+from sparsa.ops.shape.dimensions import check_matrix, expand
+from sparsa.ops.shape.indexing import indexed
+from sparsa.ops.shape.triangles import is_full_diagonal
 from sparsa.pattern import Pattern, shape_of
 from sparsa.primitives import is_untracked
 from sparsa.torch_internals import untraced
@@ -85,11 +85,11 @@ def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any:
     """
     if isinstance(a, Entries) and isinstance(b, Tensor) and not sparse:
         pattern = a.pattern
-        if a._values.ndim == (1 if pattern._blocksize is None else 3):  # the common case, by the shortest way
+        if a._values.ndim == (1 if pattern.block is None else 3):  # the common case, by the shortest way
             check_dense(b, "the second operand", a._values.device)
             a, b = for_product(a, b)
             pattern = a._pattern
-            return run_product(_matmul_recipe(pattern._axes, pattern._grid, pattern._blocksize, b.shape), a, b)
+            return run_product(_matmul_recipe(pattern.axes, pattern.grid, pattern.block, b.shape), a, b)
     if isinstance(a, Sharded) and not sparse:
         return a.matmul(b)
     a, b = product_operands(a, b)
@@ -169,7 +169,7 @@ def _sampled_product(A: SparseTensor | Pattern, X: Tensor, Y: Tensor, channel_di
     check_dense(X, "X", pattern.device)
     check_dense(Y, "Y", pattern.device)
     *scale, X, Y = for_product(A, X, Y) if isinstance(A, Entries) else for_product(X, Y)
-    own_shape = shape_of(pattern._grid, pattern._blocksize)
+    own_shape = shape_of(pattern.grid, pattern.block)
     shape, labels, x_labels, y_labels = _sample_labels(own_shape, X.shape, Y.shape, channel_dims, name)
     if not scale:
         pattern = broadcast_pattern(pattern, shape)

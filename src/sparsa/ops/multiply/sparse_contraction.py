@@ -17,9 +17,9 @@ from sparsa.entries import wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype, require_room
 from sparsa.kernels.plans import Key, plans_of, take
-from sparsa.ops.contraction import Labels
-from sparsa.ops.layout import coalesce, coalesced_pattern, unblocked, unblocked_pattern
-from sparsa.ops.shape import permute
+from sparsa.ops.convert.storage import coalesce, coalesced_pattern, unblocked, unblocked_pattern
+from sparsa.ops.multiply.dense_contraction import Labels
+from sparsa.ops.shape.dimensions import permute
 from sparsa.ops.structure import IndexMap, index_map, is_modest, numbered, ranked, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum, spgemm
@@ -38,7 +38,7 @@ class _Factor(NamedTuple):
     places: IndexMap | None = None
 
     def coords(self, own: Pattern) -> Tensor:
-        return (own if self.pattern is None else self.pattern)._coords
+        return (own if self.pattern is None else self.pattern).raw_coords
 
     def values(self, own: Tensor) -> Tensor:
         return own if self.places is None else segment_sum(own, *self.places)
@@ -47,7 +47,7 @@ class _Factor(NamedTuple):
 def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) -> tuple[list[_Factor], list]:
     """`A`, `B` and the mask as matrices over the row, middle and column spaces; and each space's table, if any."""
     sides = [(0, 1), (1, 2), (0, 2)][: len(patterns)]
-    sizes = {label: size for pattern, names in zip(patterns, labels) for label, size in zip(names, pattern._grid)}
+    sizes = {label: size for pattern, names in zip(patterns, labels) for label, size in zip(names, pattern.grid)}
     dims = [[[names.index(label) for label in spaces[space]] for space in side] for names, side in zip(labels, sides)]
     batch = [label for label in spaces[0] if label in spaces[2]]
     nnz = sum(pattern.nnz for pattern in patterns)
@@ -55,9 +55,9 @@ def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) 
         len(space) <= len(batch) + 1 and is_modest(math.prod([sizes[label] for label in space]), nnz)
         for space in spaces
     )
-    is_plain &= all(p._increasing and len({*d[0], *d[1]}) == p.sparse_dim for p, d in zip(patterns, dims))
+    is_plain &= all(p.is_increasing and len({*d[0], *d[1]}) == p.sparse_dim for p, d in zip(patterns, dims))
     if is_plain:
-        return [_Factor(pattern._key(rows), pattern._key(cols)) for pattern, (rows, cols) in zip(patterns, dims)], [
+        return [_Factor(pattern.key(rows), pattern.key(cols)) for pattern, (rows, cols) in zip(patterns, dims)], [
             None
         ] * 3
     tables = []
@@ -65,7 +65,7 @@ def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) 
     for space, names in enumerate(spaces):
         users = [(n, side.index(space)) for n, side in enumerate(sides) if space in side]
         table, ranks = numbered(
-            [patterns[n]._columns(dims[n][axis]) for n, axis in users], [sizes[label] for label in names]
+            [patterns[n].columns(dims[n][axis]) for n, axis in users], [sizes[label] for label in names]
         )
         tables.append(table)
         ids.update(zip(users, ranks))
@@ -74,7 +74,7 @@ def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) 
         grid = [tables[space].shape[1] for space in side]
         coords, places = ranked(torch.stack([ids[n, 0], ids[n, 1]]), grid)
         matrix = trusted_pattern(coords, grid, increasing=True)
-        factors.append(_Factor(matrix._key([0]), matrix._key([1]), matrix, index_map(places, matrix.nnz)))
+        factors.append(_Factor(matrix.key([0]), matrix.key([1]), matrix, index_map(places, matrix.nnz)))
     return factors, tables
 
 
@@ -99,14 +99,14 @@ def _product_pattern(a: Pattern, b: Pattern, left: _Factor, right: _Factor) -> P
 
     def allocate(nnz: int) -> Tensor:
         require_room(f"a product with {nnz:,} entries", 12 * nnz, a.device)
-        return empty((2, nnz), a._coords, index_dtype(max(grid)))
+        return empty((2, nnz), a.raw_coords, index_dtype(max(grid)))
 
     if not (a.nnz and b.nnz):
         return trusted_pattern(allocate(0), grid, increasing=True)
     rows = [plans_of(factor.coords(own)).rows(factor.rows, factor.cols) for factor, own in ((left, a), (right, b))]
-    coords, indptr = backend(a._coords).product_pattern(*rows, allocate)
+    coords, indptr = backend(a.raw_coords).product_pattern(*rows, allocate)
     product = trusted_pattern(coords, grid, increasing=True)
-    product._plans().know_row_pointers(product._key([0]), indptr)
+    product.plans.know_row_pointers(product.key([0]), indptr)
     return product
 
 
@@ -115,21 +115,21 @@ def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[list[_Factor], 
     spaces = _spaces(*labels)
     (left, right), tables = _factors([a, b], list(labels[:2]), spaces)
     product = _product_pattern(a, b, left, right)
-    sizes = dict(zip(labels[0] + labels[1], a._grid + b._grid))
+    sizes = dict(zip(labels[0] + labels[1], a.grid + b.grid))
     names = spaces[0] + [label for label in spaces[2] if label not in spaces[0]]
     result = product
     if tables[0] is not None or list(map(len, spaces[::2])) != [1, 1] or len(names) != 2:
         grid = [sizes[label] for label in names]
-        coords = empty((len(grid), product.nnz), product._coords, index_dtype(max(grid, default=0)))
+        coords = empty((len(grid), product.nnz), product.raw_coords, index_dtype(max(grid, default=0)))
         # The columns go first, as their copy of the batch lands where the rows' coordinates belong.
         parts = coords[len(grid) - len(spaces[2]) :], coords[: len(spaces[0])]
-        for part, ids, space, table in zip(parts, product._coords.unbind()[::-1], spaces[::-2], tables[::-2]):
+        for part, ids, space, table in zip(parts, product.raw_coords.unbind()[::-1], spaces[::-2], tables[::-2]):
             if table is None:
                 unravel(ids, [sizes[label] for label in space], part)
             else:
                 part.copy_(take(table, ids))
         result = trusted_pattern(coords, grid, increasing=True)
-    return [left, right, _Factor(product._key([0]), product._key([1]), product)], result, names
+    return [left, right, _Factor(product.key([0]), product.key([1]), product)], result, names
 
 
 @untraced
@@ -145,12 +145,12 @@ def contract_sparse(
 
     Dense dimensions are channels: they broadcast, and each gets a product of its own.
     """
-    A, B = (X if X.pattern._increasing else coalesce(X) for X in (unblocked(A), unblocked(B)))
+    A, B = (X if X.pattern.is_increasing else coalesce(X) for X in (unblocked(A), unblocked(B)))
     if mask is None:
-        factors, pattern, names = A.pattern._derive(_full_plan, a_labels, b_labels, out_labels, others=[B.pattern])
+        factors, pattern, names = A.pattern.derive(_full_plan, a_labels, b_labels, out_labels, others=[B.pattern])
     else:
         pattern, names = coalesced_pattern(unblocked_pattern(mask)), list(out_labels)
-        factors = A.pattern._derive(_masked_plan, a_labels, b_labels, out_labels, others=[B.pattern, pattern])
+        factors = A.pattern.derive(_masked_plan, a_labels, b_labels, out_labels, others=[B.pattern, pattern])
     left, right, target = factors
     a, b = left.values(A.values), right.values(B.values)
     if a.shape[1:] != b.shape[1:]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsa.arguments import as_indices, as_shape, as_tensor, simplest
 from sparsa.entries import checked_values, operation, wrap
 from sparsa.kernels.memory import index_dtype
-from sparsa.ops.layout import unblocked, without_repeats
+from sparsa.ops.convert.storage import unblocked, without_repeats
 from sparsa.ops.operands import cast
 from sparsa.ops.structure import IndexMap, selected, true_positions
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
@@ -104,10 +104,10 @@ def drop_zeros(A: SparseTensor) -> SparseTensor:
 
 @structural
 def _empty_pattern(like: Pattern, shape: tuple[int, ...]) -> Pattern:
-    block = like._blocksize
+    block = like.block
     if block is not None and (len(shape) < 2 or shape[-2] % block[0] or shape[-1] % block[1]):
         block = None
-    return trusted_pattern(like._coords.new_empty(len(shape), 0), grid_of(shape, block), block, increasing=True)
+    return trusted_pattern(like.raw_coords.new_empty(len(shape), 0), grid_of(shape, block), block, increasing=True)
 
 
 def _new_split(A: SparseTensor, shape: tuple[int, ...], sparse_dim: int | None) -> int:
@@ -130,9 +130,9 @@ def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int
 
 @structural
 def _widened(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
-    if index_dtype(max(grid, default=0)) != pattern._coords.dtype:
-        return trusted_pattern(pattern._columns(), grid, pattern._blocksize)
-    return object.__new__(Pattern)._set(pattern._coords, pattern._axes, grid, pattern._blocksize, pattern._increasing)
+    if index_dtype(max(grid, default=0)) != pattern.raw_coords.dtype:
+        return trusted_pattern(pattern.columns(), grid, pattern.block)
+    return object.__new__(Pattern)._set(pattern.raw_coords, pattern.axes, grid, pattern.block, pattern.is_increasing)
 
 
 @operation

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from sparsa.entries import wrap
 from sparsa.kernels.memory import accumulator, empty
-from sparsa.ops.indexing import unbind
-from sparsa.ops.layout import coalesce, unblocked, with_blocksize
+from sparsa.ops.convert.storage import coalesce, unblocked, with_blocksize
 from sparsa.ops.operands import check_dense_result
-from sparsa.ops.shape import check_matrix, matrix_transpose
+from sparsa.ops.shape.dimensions import check_matrix, matrix_transpose
+from sparsa.ops.shape.indexing import unbind
 from sparsa.ops.structure import linear_ids, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.torch_internals import structural, untraced
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 @structural
 def _compressed(pattern: Pattern, narrowest: torch.dtype) -> list[Tensor]:
     arrays = (
-        pattern._plans().groups(pattern._key(range(pattern.sparse_dim - 1))).indptr,
-        pattern._coords[pattern._axes[-1]],
+        pattern.plans.groups(pattern.key(range(pattern.sparse_dim - 1))).indptr,
+        pattern.raw_coords[pattern.axes[-1]],
     )
     dtype = torch.int64 if torch.int64 in (array.dtype for array in arrays) else narrowest
     return [empty(array.shape, array, dtype).copy_(array) for array in arrays]
@@ -35,7 +35,7 @@ def _compressed(pattern: Pattern, narrowest: torch.dtype) -> list[Tensor]:
 
 def _check_compressible(A: SparseTensor) -> None:
     check_matrix(A, "a compressed layout")
-    check_dense_result(A.pattern._grid[:-1], "row pointers need that much; use A.indices and A.values", A)
+    check_dense_result(A.pattern.grid[:-1], "row pointers need that much; use A.indices and A.values", A)
 
 
 def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,27 +54,27 @@ def csc(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _padded(pattern: Pattern) -> Pattern:
     """A coalesced batch, followed by the first free positions that give its items equally many entries."""
-    batch, matrix = pattern._grid[:-2], pattern._grid[-2:]
-    items = linear_ids(pattern._columns(range(len(batch))), batch).long()
+    batch, matrix = pattern.grid[:-2], pattern.grid[-2:]
+    items = linear_ids(pattern.columns(range(len(batch))), batch).long()
     counts = torch.bincount(items, minlength=math.prod(batch))
     most = int(counts.max())
-    rows, cols = pattern._columns([-2, -1]).long()
+    rows, cols = pattern.columns([-2, -1]).long()
     is_early = rows <= most // max(matrix[1], 1)
     positions = (rows[is_early] * matrix[1] + cols[is_early]).clamp(max=most)
     is_free = torch.ones(len(counts), most + 1, dtype=torch.bool, device=items.device)
     is_free[items[is_early], positions] = False
     item, position = (is_free & (is_free.cumsum(1) <= (most - counts)[:, None])).nonzero().T
     padding = torch.cat([unravel(item, batch), unravel(position, matrix)])
-    return trusted_pattern(torch.cat([pattern._columns(), padding], 1), pattern._grid, pattern._blocksize)
+    return trusted_pattern(torch.cat([pattern.columns(), padding], 1), pattern.grid, pattern.block)
 
 
 def _batched_csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """torch's form of `csr`, in which batch dimensions lead each array."""
-    *batch, rows, _ = A.pattern._grid
+    *batch, rows, _ = A.pattern.grid
     items = math.prod(batch)
     if items > 1:
         A = coalesce(A)
-        pattern = A.pattern._derive(_padded)
+        pattern = A.pattern.derive(_padded)
         A = wrap(pattern, torch.cat([A.values, A.values.new_zeros(pattern.nnz - A.nnz, *A.values.shape[1:])]))
     indptr, indices, values = csr(A)
     each = len(indices) // max(items, 1)

@@ -15,10 +15,10 @@ from sparsa.entries import operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.plans import Key, Plans, take
-from sparsa.kernels.rows import UNSORTED
-from sparsa.ops.derive import checked_positions
-from sparsa.ops.layout import to_dense, unblocked, with_dense_dim
-from sparsa.ops.shape import unsqueeze
+from sparsa.kernels.records import UNSORTED
+from sparsa.ops.convert.storage import to_dense, unblocked, with_dense_dim
+from sparsa.ops.convert.values import checked_positions
+from sparsa.ops.shape.dimensions import unsqueeze
 from sparsa.ops.structure import IndexMap, expand_ranges, index_map, is_modest, linear_ids, numbered, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
@@ -99,7 +99,7 @@ def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | No
     """The entries, in their own order, whose coordinate in `dim` is within the bounds of `steps`; or `None` to scan."""
     if not steps:
         return slice(0, 0)
-    plans, key = pattern._plans(), pattern._key([dim])
+    plans, key = pattern.plans, pattern.key([dim])
     low, high = min(steps[0], steps[-1]), max(steps[0], steps[-1]) + 1
     if 64 * (high - low) > key[-1] and plans.ordering(key) == UNSORTED:  # a scan costs less than sorting what it finds
         return None
@@ -112,27 +112,27 @@ def _in_stored_order(coords: Tensor, grid: list[int], dims: list[int], block: An
     """The pattern whose dimensions are `dims`, sorted, from coordinates and sizes in the order of `dims`."""
     order = sorted(range(len(dims)), key=dims.__getitem__)
     pattern = trusted_pattern(coords, grid, None, is_increasing or None)
-    return pattern._set(pattern._coords, tuple(order), [grid[axis] for axis in order], block, pattern._increasing)
+    return pattern._set(pattern.raw_coords, tuple(order), [grid[axis] for axis in order], block, pattern.is_increasing)
 
 
 @structural
 def _narrowed(pattern: Pattern, items: list[int | range]) -> tuple[Pattern, slice | IndexMap]:
     cut: dict[int, range] = {}
     kept, dims, entries = {}, list[int](), None
-    for axis, dim in enumerate(sorted(range(len(items)), key=pattern._axes.__getitem__)):
+    for axis, dim in enumerate(sorted(range(len(items)), key=pattern.axes.__getitem__)):
         item = items[dim]
         steps = range(item, item + 1) if isinstance(item, int) else simplest(item)
-        if steps != range(pattern._grid[dim]):
+        if steps != range(pattern.grid[dim]):
             entries, cut[axis] = entries if cut else _candidates(pattern, dim, steps), steps
         if isinstance(item, range):
             kept[axis], dims = steps, [*dims, dim]
     if entries is not None and abs(cut[first := min(cut)].step) == 1:
         del cut[first]
-    coords, entries = backend(pattern._coords).narrow(
-        pattern._coords, slice(0, pattern.nnz) if entries is None else entries, cut, kept
+    coords, entries = backend(pattern.raw_coords).narrow(
+        pattern.raw_coords, slice(0, pattern.nnz) if entries is None else entries, cut, kept
     )
-    is_increasing = pattern._increasing and all([steps.step > 0 for steps in kept.values()])
-    narrowed = _in_stored_order(coords, [*map(len, kept.values())], dims, pattern._blocksize, is_increasing)
+    is_increasing = pattern.is_increasing and all([steps.step > 0 for steps in kept.values()])
+    narrowed = _in_stored_order(coords, [*map(len, kept.values())], dims, pattern.block, is_increasing)
     return narrowed, entries if isinstance(entries, slice) else index_map(entries, pattern.nnz, distinct=True)
 
 
@@ -145,23 +145,23 @@ def _other_coordinates(plans: Plans, key: Key, axis: int) -> Tensor:
 @structural
 def _picked_along(pattern: Pattern, dim: int, index: Tensor) -> tuple[Pattern, IndexMap]:
     """`_picked` for one vector of positions, straight from the row pointers."""
-    plans, key, axes = pattern._plans(), pattern._key([dim]), pattern._axes
+    plans, key, axes = pattern.plans, pattern.key([dim]), pattern.axes
     index, others = unwrapped(index).to(pattern.device).contiguous(), plans.kept(_other_coordinates, key, axes[dim])
     found = backend(index).pick(plans.groups(key), index, others)
     if found is None:
         checked_positions(index, key[-1], f"dimension {dim} of size {key[-1]}", pattern.device)
     dims = [dim, *sorted([other for other in range(len(axes)) if other != dim], key=axes.__getitem__)]
-    grid = [index.shape[0], *[pattern._grid[other] for other in dims[1:]]]
-    return _in_stored_order(found[0], grid, dims, None, pattern._increasing), index_map(found[1], pattern.nnz)
+    grid = [index.shape[0], *[pattern.grid[other] for other in dims[1:]]]
+    return _in_stored_order(found[0], grid, dims, None, pattern.is_increasing), index_map(found[1], pattern.nnz)
 
 
 def _matches(pattern: Pattern, dims: list[int], wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Each pair of a column of `wanted` and an entry with those coordinates in `dims`."""
-    sizes = [pattern._grid[dim] for dim in dims]
+    sizes = [pattern.grid[dim] for dim in dims]
     if math.prod(sizes) < 2**63:
-        plans, key, ids = pattern._plans(), pattern._key(dims), linear_ids(wanted, sizes)
+        plans, key, ids = pattern.plans, pattern.key(dims), linear_ids(wanted, sizes)
     else:
-        distinct, (own, ids) = numbered([pattern._columns(dims), wanted], sizes)
+        distinct, (own, ids) = numbered([pattern.columns(dims), wanted], sizes)
         plans, key = Plans(own[None]), (1, distinct.shape[1])
     starts, stops, order = _slots(plans, key, ids, ids + 1)
     owners, slots = expand_ranges(starts, stops - starts)
@@ -176,19 +176,19 @@ def _picked(pattern: Pattern, dims: list[int], arrays: list[Tensor], place: int)
         raise IndexError(f"the index tensors do not match: {error}") from None
     owners, positions = _matches(pattern, dims, torch.stack([array.expand(shape).flatten() for array in arrays]))
     others = [dim for dim in range(pattern.sparse_dim) if dim not in dims]
-    grid = [*(pattern._grid[dim] for dim in others[:place]), *shape, *(pattern._grid[dim] for dim in others[place:])]
+    grid = [*(pattern.grid[dim] for dim in others[:place]), *shape, *(pattern.grid[dim] for dim in others[place:])]
     coords = empty((len(grid), len(owners)), owners, index_dtype(max(grid)))
     coords[place : place + len(shape)] = owners if len(shape) == 1 else unravel(owners, shape)
     for row, dim in zip((*coords[:place], *coords[place + len(shape) :]), others if len(owners) else ()):
-        backend(row).move(pattern._columns([dim]).to(row.dtype), positions, row, None, 1)
-    return trusted_pattern(coords, grid, pattern._blocksize), index_map(positions, pattern.nnz)
+        backend(row).move(pattern.columns([dim]).to(row.dtype), positions, row, None, 1)
+    return trusted_pattern(coords, grid, pattern.block), index_map(positions, pattern.nnz)
 
 
 def _basic(A: SparseTensor, items: list[int | range]) -> SparseTensor:
     """Integers and slices."""
     split, pattern, values = A.sparse_dim, A.pattern, A.values
-    ranges = [*items[: split - 2], *map(range, pattern._grid[-2:])] if A.blocksize else items[:split]
-    if ranges != [*map(range, pattern._grid)]:
+    ranges = [*items[: split - 2], *map(range, pattern.grid[-2:])] if A.blocksize else items[:split]
+    if ranges != [*map(range, pattern.grid)]:
         pattern, chosen = _narrowed(pattern, ranges)
         values = values[chosen] if isinstance(chosen, slice) else gather(values, *chosen)
     for dim, item in reversed(list(enumerate(items[split:], values.ndim - A.dense_dim))):
@@ -220,12 +220,8 @@ def _advanced(A: SparseTensor, items: list[Tensor | None]) -> SparseTensor:
 def _along_one_dimension(A: SparseTensor, index: Any) -> SparseTensor | None:
     """`A[:, ..., item]` for the commonest items, by a short way; or `None`."""
     pattern, (*before, item) = A.pattern, index if type(index) is tuple and index else (index,)
-    dim, grid = len(before), pattern._grid
-    if (
-        dim >= len(grid)
-        or pattern._blocksize
-        or not all([type(whole) is slice and whole == _WHOLE for whole in before])
-    ):
+    dim, grid = len(before), pattern.grid
+    if dim >= len(grid) or pattern.block or not all([type(whole) is slice and whole == _WHOLE for whole in before]):
         return None
     if type(item) is slice or (type(item) is int and -grid[dim] <= item < grid[dim]):
         return _basic(A, [range(size)[item] if axis == dim else range(size) for axis, size in enumerate(grid)])

@@ -12,10 +12,10 @@ from sparsa.arguments import as_dim, as_shape
 from sparsa.entries import Entries, check_sparse, operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.ops.derive import resize
-from sparsa.ops.layout import alike, unblocked
+from sparsa.ops.convert.storage import alike, unblocked
+from sparsa.ops.convert.values import resize
 from sparsa.ops.operands import promoted
-from sparsa.ops.shape import check_matrix, unsqueeze, value_dim
+from sparsa.ops.shape.dimensions import check_matrix, unsqueeze, value_dim
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.torch_internals import structural, untraced
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _kind(A: SparseTensor) -> tuple:
-    return A._values.dtype, A._values.device, A._values.ndim, len(A.pattern._axes), A._pattern._blocksize
+    return A._values.dtype, A._values.device, A._values.ndim, len(A.pattern.axes), A._pattern.block
 
 
 def _prepared(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
@@ -44,20 +44,20 @@ def _prepared(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
 
 def _check_shapes(items: Sequence[SparseTensor], free: Sequence[int], problem: str) -> None:
     """Refuse items whose sizes differ outside the dimensions `free`."""
-    for grid, inner in {(item._pattern._grid, item._values.shape[1:]) for item in items}:
+    for grid, inner in {(item._pattern.grid, item._values.shape[1:]) for item in items}:
         sizes = (*grid, *inner[len(inner) - items[0].dense_dim :])
-        first = (*items[0]._pattern._grid, *items[0].dense_shape)
+        first = (*items[0]._pattern.grid, *items[0].dense_shape)
         if any(size != first[dim] and dim not in free for dim, size in enumerate(sizes)):
-            other = next(item for item in items if (item._pattern._grid, item._values.shape[1:]) == (grid, inner))
+            other = next(item for item in items if (item._pattern.grid, item._values.shape[1:]) == (grid, inner))
             raise ValueError(f"shapes {tuple(items[0].shape)} and {tuple(other.shape)} differ: {problem}")
 
 
 @structural
 def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | None = None) -> Pattern:
     """The entries of all patterns, laid end to end along the `summed` dimensions or along a new one."""
-    first, sizes = patterns[0], list(zip(*(pattern._grid for pattern in patterns)))
+    first, sizes = patterns[0], list(zip(*(pattern.grid for pattern in patterns)))
     grid = list(as_shape([sum(along) if dim in summed else max(along) for dim, along in enumerate(sizes)]))
-    parts, is_new = [pattern._columns() for pattern in patterns], new_dim is not None
+    parts, is_new = [pattern.columns() for pattern in patterns], new_dim is not None
     bounds = list(itertools.accumulate([part.shape[1] for part in parts], initial=0))
     coords = empty((is_new + len(grid), bounds[-1]), parts[0], index_dtype(max([len(parts), *grid])))
     torch.cat(parts, 1, out=coords[1:] if is_new else coords)
@@ -71,7 +71,7 @@ def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | N
         coords = coords[[*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]] if new_dim else coords
         grid.insert(new_dim, len(patterns))
     is_sorted = (new_dim == 0 or 0 in summed) and all([pattern.is_coalesced for pattern in patterns])
-    return trusted_pattern(coords, grid, first._blocksize, is_sorted or None)
+    return trusted_pattern(coords, grid, first.block, is_sorted or None)
 
 
 def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | None = None) -> SparseTensor:
@@ -90,7 +90,7 @@ def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
     if dim < items[0].sparse_dim:
         return _join(items, [dim])
     axis = value_dim(items[0], dim)
-    if all(item.pattern._is(items[0].pattern) for item in items):
+    if all(item.pattern.is_same(items[0].pattern) for item in items):
         return wrap(items[0].pattern, torch.cat([item.values for item in items], axis))
     ends, later = list(itertools.accumulate([item.shape[dim] for item in items])), (0, 0) * (items[0].ndim - dim - 1)
     paddings = [(*later, end - item.shape[dim], ends[-1] - end) for item, end in zip(items, ends)]

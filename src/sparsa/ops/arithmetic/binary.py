@@ -15,13 +15,13 @@ from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import index_dtype
 from sparsa.kernels.plans import take
-from sparsa.kernels.rows import INCREASING
-from sparsa.ops.entrywise import check_keeps_zero, fills_in
-from sparsa.ops.layout import alike, coalesce, to_dense, without_repeats
+from sparsa.kernels.records import INCREASING
+from sparsa.ops.arithmetic.dense_at_entries import values_at
+from sparsa.ops.arithmetic.entrywise import check_keeps_zero, fills_in
+from sparsa.ops.convert.storage import alike, coalesce, to_dense, without_repeats
+from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import check_dense_result, promoted
-from sparsa.ops.sampling import values_at
-from sparsa.ops.shape import expand, with_shapes
-from sparsa.ops.sparse_contraction import contract_sparse
+from sparsa.ops.shape.dimensions import expand, with_shapes
 from sparsa.ops.structure import IndexMap, arange, index_map, numbered, selected, true_positions
 from sparsa.pattern import Pattern, key_of, trusted_pattern
 from sparsa.primitives import gather, merged_sum, segment_sum
@@ -37,19 +37,19 @@ _LARGE_SUM = 1 << 22  # elements; a broadcast sum is dense throughout, so it is 
 
 def _merged(a: Pattern, b: Pattern) -> tuple[Tensor, Tensor, Tensor]:
     """The union of two coalesced patterns, and the places of their entries in it."""
-    columns = [pattern._columns().contiguous() for pattern in (a, b)]
-    *strides, count = key_of(range(len(a._grid)), a._grid, range(len(a._grid)))
+    columns = [pattern.columns().contiguous() for pattern in (a, b)]
+    *strides, count = key_of(range(len(a.grid)), a.grid, range(len(a.grid)))
     if count >= 2**63:
-        distinct, (a_slots, b_slots) = numbered(columns, a._grid)
+        distinct, (a_slots, b_slots) = numbered(columns, a.grid)
         return distinct, a_slots, b_slots
-    kernels = backend(a._coords)
+    kernels = backend(a.raw_coords)
     return kernels.merge(*[kernels.linear(coords, strides, index_dtype(count)) for coords in columns], *columns)
 
 
 def _union(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     coords, *slots = _merged(a, b)
     a_slots, b_slots = (index_map(places, coords.shape[1], True, INCREASING) for places in slots)
-    return trusted_pattern(coords, a._grid, a._blocksize, increasing=True), a_slots, b_slots
+    return trusted_pattern(coords, a.grid, a.block, increasing=True), a_slots, b_slots
 
 
 def _intersection(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
@@ -63,7 +63,7 @@ def _intersection(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
 
 
 def _are_alike(A: SparseTensor, B: SparseTensor) -> bool:
-    first, second = ((X.pattern._grid, X._pattern._blocksize, X._values.shape[1:], X.dtype, X.device) for X in (A, B))
+    first, second = ((X.pattern.grid, X._pattern.block, X._values.shape[1:], X.dtype, X.device) for X in (A, B))
     return first == second
 
 
@@ -86,7 +86,7 @@ def _of_one_shape(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
 @untraced
 def _on_union(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
     A, B = map(coalesce, _of_one_shape(A, B))
-    pattern, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
+    pattern, a_slots, b_slots = A.pattern.derive(_union, others=[B.pattern])
     if function in _SIGNS and A._values.shape[1:] == B._values.shape[1:] and A.dtype != torch.bool:
         return wrap(
             pattern, merged_sum(A._values, B._values, a_slots.coords, b_slots.coords, a_slots.key, _SIGNS[function])
@@ -97,23 +97,23 @@ def _on_union(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTen
 @untraced
 def _on_intersection(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
     A, B = (A, B) if _are_alike(A, B) else _of_one_rank(A, B)
-    if A._pattern._grid != B._pattern._grid:
+    if A._pattern.grid != B._pattern.grid:
         return _broadcast_product(A, B)
     A, B = coalesce(A), coalesce(B)
-    pattern, from_a, from_b = A.pattern._derive(_intersection, others=[B.pattern])
+    pattern, from_a, from_b = A.pattern.derive(_intersection, others=[B.pattern])
     return wrap(pattern, function(gather(A.values, *from_a), gather(B.values, *from_b)))
 
 
 @untraced
 def _on_first(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
     A, B = map(coalesce, _of_one_shape(A, B))
-    _, a_slots, b_slots = A.pattern._derive(_union, others=[B.pattern])
+    _, a_slots, b_slots = A.pattern.derive(_union, others=[B.pattern])
     return wrap(A.pattern, function(A.values, gather(segment_sum(B.values, *b_slots), *a_slots)))
 
 
 def _combined(A: Any, B: Any, function: Callable, where: Callable = _on_union, is_linear: bool = False) -> SparseTensor:
     """`function` of two sparse tensors. If they share a pattern, no index is touched."""
-    if not (A.pattern._is(B.pattern) and A.dense_dim == B.dense_dim):
+    if not (A.pattern.is_same(B.pattern) and A.dense_dim == B.dense_dim):
         return where(A, B, function)
     broadcast(A.dense_shape, B.dense_shape)
     A, B = (A, B) if A.dtype == B.dtype and is_linear else promoted(without_repeats(A), without_repeats(B))

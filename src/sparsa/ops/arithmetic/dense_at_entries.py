@@ -12,9 +12,9 @@ from torch import Tensor
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, check_dense, operation, pattern_of, wrap
 from sparsa.kernels.backends import backend
-from sparsa.ops.layout import coalesced_pattern, has_repeats
+from sparsa.ops.convert.storage import coalesced_pattern, has_repeats
 from sparsa.ops.operands import may_need_gradient, promoted
-from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.shape.dimensions import check_matrix, expand
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather, is_untracked
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 
 def values_at(pattern: Pattern, D: Tensor) -> Tensor:
     """`D`, whose leading dimensions broadcast against the sparse shape, at each entry; or once for all of them."""
-    split, block = pattern.sparse_dim, pattern._blocksize
+    split, block = pattern.sparse_dim, pattern.block
     if 0 in D.stride()[:split] and not may_need_gradient(D):  # an expanded tensor may be far too large to copy
         D = D[tuple([slice(None if stride else 1) for stride in D.stride()[:split]])]
     if block is not None:  # the same on the grid of blocks, with the inside of a block as dense dimensions
         rows, cols = (
-            (1, 1) if D.shape[d] == 1 else (pattern._grid[d], block[d - split]) for d in (split - 2, split - 1)
+            (1, 1) if D.shape[d] == 1 else (pattern.grid[d], block[d - split]) for d in (split - 2, split - 1)
         )
         D = D.reshape(*D.shape[: split - 2], *rows, *cols, *D.shape[split:]).transpose(split - 1, split)
     dims = [dim for dim in range(split) if D.shape[dim] != 1]
@@ -49,12 +49,12 @@ def broadcast_pattern(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
 
 def without_values(pattern: Pattern) -> SparseTensor:
     """A tensor on `pattern` with a dense dimension of size 0, so that operations on it move indices alone."""
-    return wrap(pattern, pattern._coords.new_empty(pattern.nnz, *(pattern._blocksize or ()), 0))
+    return wrap(pattern, pattern.raw_coords.new_empty(pattern.nnz, *(pattern.block or ()), 0))
 
 
 def _holding(pattern: Pattern, values: Tensor, dense_shape: Sequence[int]) -> SparseTensor:
     """The tensor with what `values_at` gave, which may be one value for all entries, in memory of its own."""
-    shape = (pattern.nnz, *(pattern._blocksize or ()), *dense_shape)
+    shape = (pattern.nnz, *(pattern.block or ()), *dense_shape)
     return wrap(pattern, values if values.shape == shape and pattern.nnz != 1 else values.expand(shape).clone())
 
 
@@ -93,7 +93,7 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
             or any(have not in (1, want) for have, want in zip(x.shape, batch))
         ):
             raise ValueError(f"{name} must have shape {(*batch, size)} and then any channels, not {tuple(x.shape)}")
-    if split == 2 and pattern._blocksize is None and u.shape[1:] == v.shape[1:] and u.stride(0) and v.stride(0):
+    if split == 2 and pattern.block is None and u.shape[1:] == v.shape[1:] and u.stride(0) and v.stride(0):
         # The common case, by a short way.
         return wrap(pattern, gather(u, *by_position(pattern, [0])) + gather(v, *by_position(pattern, [1])))
     channels = broadcast(u.shape[split - 1 :], v.shape[split - 1 :])

@@ -2,59 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
-
-
-class Sizes(NamedTuple):
-    """The dense axes of a product. Each entry is a `height × depth` block of `channels` values.
-
-    A row of a dense operand is `(channels, width)`, or `(width, channels)` when `trailing`.
-    """
-
-    width: int
-    channels: int = 1
-    trailing: int = 0
-    height: int = 1
-    depth: int = 1
-
-
-class Keeper:
-    """Keeps what is derived from it."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple, Any] = {}
-
-    def kept(self, build: Callable[..., T], *arguments: Any) -> T:
-        """`build(self, *arguments)`, computed once."""
-        key = (build, *arguments)
-        try:
-            return self._kept[key]
-        except KeyError:
-            pass
-        return self._kept.setdefault(key, build(self, *arguments))
-
-    def kept_with(self, others: tuple[Keeper, ...], build: Callable[..., T], *arguments: Any) -> T:
-        """`build(self, *others, *arguments)`, kept for as long as all of `others` live, without keeping them alive."""
-        keeper = self
-        for other in others:
-            pairs = keeper.kept(_pairs)
-            keeper = pairs.get(other) or pairs.setdefault(other, Keeper())
-        key = (build, *arguments)
-        if key not in keeper._kept:
-            keeper._kept[key] = build(self, *others, *arguments)
-        return keeper._kept[key]
-
-
-def _pairs(_: Keeper) -> weakref.WeakKeyDictionary[Keeper, Keeper]:
-    return weakref.WeakKeyDictionary()
+from sparsa.kernels.keeping import Keeper
 
 
 class Rows(Keeper):
@@ -97,25 +52,6 @@ class Matrix(NamedTuple):
 
     rows: Callable[[], Rows]
     cols: Callable[[], Rows]
-
-
-class Sorted(NamedTuple):
-    """The distinct `coords` in order. Entry `order[s]` is at `coords[:, ranks[s]]`; `None` stands for the identity."""
-
-    coords: Tensor
-    order: Tensor | None
-    ranks: Tensor | None
-
-
-class Heads(NamedTuple):
-    """The dense axes of attention."""
-
-    count: int  # type: ignore[assignment]
-    key_width: int
-    value_width: int
-
-
-UNSORTED, SORTED, INCREASING = range(3)  # how coordinates are ordered; the last has no repeats
 
 
 class Pieces(NamedTuple):

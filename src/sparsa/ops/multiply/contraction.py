@@ -10,12 +10,12 @@ from torch import Tensor
 
 from sparsa.arguments import as_integers, broadcast
 from sparsa.entries import Entries, check_dense, check_device, operation, pattern_of, wrap
-from sparsa.ops.contraction import Labels, contract, contract_to_hybrid, sample
-from sparsa.ops.layout import coalesce, coalesced_pattern, unblocked_pattern, with_dense_dim
+from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
+from sparsa.ops.convert.storage import coalesce, coalesced_pattern, unblocked_pattern, with_dense_dim
+from sparsa.ops.multiply.dense_contraction import Labels, contract, contract_to_hybrid, sample
+from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import cached_on_shapes, for_product
-from sparsa.ops.sampling import broadcast_pattern
-from sparsa.ops.shape import permute
-from sparsa.ops.sparse_contraction import contract_sparse
+from sparsa.ops.shape.dimensions import permute
 from sparsa.pattern import Pattern
 
 if TYPE_CHECKING:

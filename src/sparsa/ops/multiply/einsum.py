@@ -6,16 +6,16 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from sparsa.entries import Entries, check_dense, check_device, operation, wrap
-from sparsa.ops.arithmetic import mul
-from sparsa.ops.contraction import Labels, contract, contract_to_hybrid, sample
-from sparsa.ops.einsum_plan import Operand, Step, parse, plan
-from sparsa.ops.general import dense_einsum, in_order
-from sparsa.ops.layout import to_dense, with_dense_dim
+from sparsa.ops.arithmetic.binary import mul
+from sparsa.ops.convert.storage import to_dense, with_dense_dim
+from sparsa.ops.multiply.contraction import dense_einsum, in_order
+from sparsa.ops.multiply.dense_contraction import Labels, contract, contract_to_hybrid, sample
+from sparsa.ops.multiply.einsum_plan import Operand, Step, parse, plan
+from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import for_product
-from sparsa.ops.reductions import REDUCTIONS
-from sparsa.ops.shape import permute
-from sparsa.ops.sparse_contraction import contract_sparse
-from sparsa.ops.triangles import diagonal
+from sparsa.ops.reduce.reductions import REDUCTIONS
+from sparsa.ops.shape.dimensions import permute
+from sparsa.ops.shape.triangles import diagonal
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, check_dense, check_sparse, operation
-from sparsa.ops.contraction import Labels, contract
-from sparsa.ops.general import contract_any, product_operands
-from sparsa.ops.indexing import indexed
-from sparsa.ops.layout import unblocked
+from sparsa.ops.convert.storage import unblocked
+from sparsa.ops.multiply.contraction import contract_any, product_operands
+from sparsa.ops.multiply.dense_contraction import Labels, contract
+from sparsa.ops.multiply.products import batch_labels, matmul_labels, refuse_hybrid
+from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import check_dense_result, for_product
-from sparsa.ops.products import batch_labels, matmul_labels, refuse_hybrid
-from sparsa.ops.sparse_contraction import contract_sparse
-from sparsa.ops.triangles import diagonal_pattern
+from sparsa.ops.shape.indexing import indexed
+from sparsa.ops.shape.triangles import diagonal_pattern
 from sparsa.pattern import Pattern
 from sparsa.torch_internals import untraced
 
@@ -61,7 +61,7 @@ def matmul_diag(a: Any, b: Any) -> Tensor:
     shape, (a_batch, b_batch) = _checked("matmul_diag", a, b)
     a, b, batch = _rows(a, slice(0, shape[-1]), -2), _rows(b, slice(0, shape[-1]), -1), range(1 - len(shape), 0)
     if isinstance(a, Entries) and isinstance(b, Entries):
-        mask = a.pattern._derive(_diagonal_mask, shape)
+        mask = a.pattern.derive(_diagonal_mask, shape)
         product = contract_sparse(a, (*a_batch, "i", "k"), b, (*b_batch, "k", "j"), (*batch, "i", "j"), mask)  # type: ignore[arg-type]
         return product.values.view(shape)
     if isinstance(a, Entries) or isinstance(b, Entries):
@@ -73,10 +73,9 @@ def matmul_diag(a: Any, b: Any) -> Tensor:
 def _row_ranges(left: Pattern, right: Pattern, shape: tuple[int, ...]) -> list[slice]:
     """Runs of the diagonal that each pair up a bounded number of entries."""
     counts = [
-        pattern._plans()
-        .groups(pattern._key([*range(pattern.sparse_dim - 2), dim]))
+        pattern.plans.groups(pattern.key([*range(pattern.sparse_dim - 2), dim]))
         .lengths.long()
-        .view(*pattern._grid[:-2], shape[-1])
+        .view(*pattern.grid[:-2], shape[-1])
         for pattern, dim in ((left, -2), (right, -1))
     ]
     pairs = (
@@ -97,7 +96,7 @@ def bilinear_diag(S1: SparseTensor, D: Tensor, S2: SparseTensor) -> Tensor:
     S1, S2 = unblocked(_rows(S1, slice(0, shape[-1]), -2)), unblocked(_rows(S2, slice(0, shape[-1]), -1))
     batch, parts = range(1 - len(shape), 0), []
     labels = (*[label for label in batch if label in left + right], "i", "j", "k")
-    for part in S1.pattern._derive(_row_ranges, shape, others=[S2.pattern]):
+    for part in S1.pattern.derive(_row_ranges, shape, others=[S2.pattern]):
         pairs = contract_sparse(_rows(S1, part, -2), (*left, "i", "j"), _rows(S2, part, -1), (*right, "k", "i"), labels)
         parts.append(contract(pairs, labels, D, (*middle, "j", "k"), (*batch, "i")))
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from sparsa.entries import operation, wrap
-from sparsa.ops.layout import unblocked
-from sparsa.ops.shape import check_matrix
+from sparsa.ops.convert.storage import unblocked
+from sparsa.ops.shape.dimensions import check_matrix
 from sparsa.ops.structure import IndexMap, arange, selected, true_positions, unravel
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
@@ -22,23 +22,23 @@ if TYPE_CHECKING:
 
 
 def _band(pattern: Pattern, compare: Callable, offset: int) -> tuple[Pattern, IndexMap]:
-    rows, cols = pattern._columns([-2, -1])
-    offset = min(max(offset, -pattern._grid[-2]), pattern._grid[-1])
+    rows, cols = pattern.columns([-2, -1])
+    offset = min(max(offset, -pattern.grid[-2]), pattern.grid[-1])
     return selected(pattern, true_positions(compare(cols - rows, offset)))
 
 
 def _main_line(pattern: Pattern, offset: int) -> tuple[Pattern, IndexMap]:
     band, positions = _band(pattern, operator.eq, offset)
-    *batch, rows, cols = pattern._grid
+    *batch, rows, cols = pattern.grid
     length = max(min(rows + min(offset, 0), cols - max(offset, 0)), 0)
-    return trusted_pattern(band._columns([*range(len(batch)), -2 if offset >= 0 else -1]), (*batch, length)), positions
+    return trusted_pattern(band.columns([*range(len(batch)), -2 if offset >= 0 else -1]), (*batch, length)), positions
 
 
 @untraced
 def _part(A: SparseTensor, name: str, build: Callable, *arguments: object) -> SparseTensor:
     check_matrix(A, name)
     A = unblocked(A)
-    pattern, positions = A.pattern._derive(build, *arguments)
+    pattern, positions = A.pattern.derive(build, *arguments)
     return wrap(pattern, gather(A.values, *positions))
 
 
@@ -69,17 +69,17 @@ def diagonal_pattern(shape: tuple[int, ...], device: torch.device) -> Pattern:
 
 
 def _is_diagonal(pattern: Pattern) -> bool:
-    return torch.equal(*pattern._columns([-2, -1]))
+    return torch.equal(*pattern.columns([-2, -1]))
 
 
 @untraced
 def is_full_diagonal(pattern: Pattern) -> bool:
     """Whether the entries are exactly the main diagonal of each matrix, in order."""
-    *batch, rows, cols = pattern._grid
-    is_full = pattern._blocksize is None and pattern.nnz == math.prod(batch) * min(rows, cols)
+    *batch, rows, cols = pattern.grid
+    is_full = pattern.block is None and pattern.nnz == math.prod(batch) * min(rows, cols)
     return (
         is_full
-        and pattern._increasing
-        and pattern._axes[:-2] == tuple(range(len(batch)))
-        and pattern._derive(_is_diagonal)
+        and pattern.is_increasing
+        and pattern.axes[:-2] == tuple(range(len(batch)))
+        and pattern.derive(_is_diagonal)
     )

@@ -12,13 +12,13 @@ from torch import Tensor
 from sparsa import primitives
 from sparsa.arguments import as_dim, as_dims
 from sparsa.entries import operation, wrap
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.plans import plans_of
-from sparsa.kernels.rows import Rows
-from sparsa.ops.entrywise import fills_in
-from sparsa.ops.layout import in_blocks_of, unblocked, without_repeats
+from sparsa.ops.arithmetic.entrywise import fills_in
+from sparsa.ops.convert.storage import in_blocks_of, unblocked, without_repeats
 from sparsa.ops.operands import cast, check_dense_result, may_need_gradient
-from sparsa.ops.shape import value_dim, with_shapes
+from sparsa.ops.shape.dimensions import value_dim, with_shapes
 from sparsa.ops.structure import IndexMap, arange, by_position, groups, index_map, occupied, true_positions
 from sparsa.primitives import gather, segment_count, segment_extreme, segment_sum
 from sparsa.torch_internals import structural, untraced
@@ -174,7 +174,7 @@ def _reduce(A: SparseTensor, name: str, dims: Sequence[int], keepdim: bool, spar
         new_split = split if keepdim else len(kept)
         return with_shapes(wrap(pattern, result), shape[:new_split], shape[new_split:])
     if A.blocksize is not None and split - 2 in kept and split - 1 in kept:
-        result = result.reshape(*[A.pattern._grid[dim] for dim in kept], *result.shape[1:]).transpose(
+        result = result.reshape(*[A.pattern.grid[dim] for dim in kept], *result.shape[1:]).transpose(
             len(kept) - 1, len(kept)
         )
     return result if list(result.shape) == shape else result.reshape(shape)

@@ -14,11 +14,11 @@ from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype
 from sparsa.kernels.plans import Key
-from sparsa.ops.layout import unblocked
+from sparsa.ops.convert.storage import unblocked
+from sparsa.ops.multiply.products import cached_labels, matmul, refuse_hybrid
 from sparsa.ops.operands import cached_on_shapes, check_dense_result, for_product, may_need_gradient
-from sparsa.ops.products import cached_labels, matmul, refuse_hybrid
-from sparsa.ops.reductions import reduction_name
-from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.reduce.reductions import reduction_name
+from sparsa.ops.shape.dimensions import check_matrix, expand
 from sparsa.ops.structure import by_position, offsets_of
 from sparsa.pattern import Pattern, key_of, shape_of, trusted_pattern
 from sparsa.primitives import gather, is_untracked, segment_count
@@ -46,16 +46,16 @@ def _extreme(A: SparseTensor, X: Tensor, is_max: bool) -> Tensor:
     if X.ndim > 2:
         A = expand(A, *broadcast(A.shape[:-2], X.shape[:-2]), *A.shape[-2:])
     pattern = A._pattern
-    shape, rows, cols = _extreme_recipe(pattern._axes, pattern._grid, X.shape)
+    shape, rows, cols = _extreme_recipe(pattern.axes, pattern.grid, X.shape)
     check_dense_result(shape, "select the rows you need first", A, X)
-    X, where = X.flatten(0, -2), (pattern._coords, rows, cols, (rows[-1], shape[-1]))
+    X, where = X.flatten(0, -2), (pattern.raw_coords, rows, cols, (rows[-1], shape[-1]))
     if not pattern.nnz:
         return primitives.spmm(A.values, X, *where[:3], (shape[-1], 1, 0, 1, 1), shape)
     wants_winners = may_need_gradient(A._values, X)
     out, winners = primitives.spmm_extreme(A._values.detach(), X.detach(), *where, is_max, wants_winners)
     if wants_winners:
         entries = winners.long().clamp(min=0)
-        sources = gather(torch.arange(cols[-1], device=X.device), pattern._coords, cols)[entries]
+        sources = gather(torch.arange(cols[-1], device=X.device), pattern.raw_coords, cols)[entries]
         values = _pick(A.values[:, None], entries.view(-1, 1)).view_as(entries)
         out = values.masked_fill(winners < 0, 0) * _pick(X, sources).masked_fill(winners < 0, 0)
     return out if len(shape) == 2 else out.reshape(shape)
@@ -69,7 +69,7 @@ def _mean(A: SparseTensor, X: Tensor) -> Tensor:
         with torch.autocast(A.device.type, enabled=False):
             return _mean(wrap(A.pattern, A.values.float()), X.float()).half()
     total = matmul(A, X)
-    counts = segment_count(*rows).clamp(min=1).to(accumulator(total.dtype)).view(*A._pattern._grid[:-1], 1)
+    counts = segment_count(*rows).clamp(min=1).to(accumulator(total.dtype)).view(*A._pattern.grid[:-1], 1)
     return total.div_(counts) if is_untracked(total) else as_dtype(total / counts, total.dtype)
 
 
@@ -97,7 +97,7 @@ def spmm(A: SparseTensor, X: Tensor, reduce: str = "sum") -> Tensor:
 def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
     if not isinstance(sizes, Tensor):
         sizes = [
-            shape_of(item.pattern._grid, item.blocksize)[-2] if isinstance(item, Entries) else item for item in sizes
+            shape_of(item.pattern.grid, item.blocksize)[-2] if isinstance(item, Entries) else item for item in sizes
         ]
     sizes = unwrapped(as_indices(sizes, "sizes")).to(device, torch.int64)
     if sizes.ndim != 1 or not backend(sizes).copy_checked(sizes[None], [nodes + 1], empty((1, len(sizes)), sizes)):
@@ -112,7 +112,7 @@ def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
     backend(pointers).expand_ranges(None, pointers, coords[0])
     torch.arange(nodes, out=coords[1])
     pattern = trusted_pattern(coords, (len(sizes), nodes), increasing=True)
-    pattern._plans().know_row_pointers(pattern._key([0]), as_dtype(pointers, index_dtype(nodes)))
+    pattern.plans.know_row_pointers(pattern.key([0]), as_dtype(pointers, index_dtype(nodes)))
     return pattern
 
 

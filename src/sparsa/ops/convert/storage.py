@@ -13,7 +13,7 @@ from sparsa.arguments import Blocksize, as_blocksize
 from sparsa.entries import operation, wrap
 from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype, require_room
-from sparsa.kernels.rows import SORTED
+from sparsa.kernels.records import SORTED
 from sparsa.ops.structure import IndexMap, arange, index_map, occupied, ranked, unravel
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import gather, segment_sum
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 
 def _sorting(pattern: Pattern) -> tuple[Pattern, IndexMap | None, IndexMap | None]:
-    coords, order, ranks = backend(pattern._coords).sort(pattern._columns(), pattern._grid)
+    coords, order, ranks = backend(pattern.raw_coords).sort(pattern.columns(), pattern.grid)
     return (
-        trusted_pattern(coords, pattern._grid, pattern._blocksize, increasing=True),
+        trusted_pattern(coords, pattern.grid, pattern.block, increasing=True),
         None if order is None else index_map(order, pattern.nnz, distinct=True),
         None if ranks is None else index_map(ranks, coords.shape[1], ordering=SORTED),
     )
@@ -34,12 +34,12 @@ def _sorting(pattern: Pattern) -> tuple[Pattern, IndexMap | None, IndexMap | Non
 
 def coalesced_pattern(pattern: Pattern) -> Pattern:
     """`pattern` sorted, with no repeats."""
-    return pattern if pattern.is_coalesced else pattern._derive(_sorting)[0]
+    return pattern if pattern.is_coalesced else pattern.derive(_sorting)[0]
 
 
 def has_repeats(pattern: Pattern) -> bool:
     """Whether some coordinate is stored twice."""
-    return not pattern._increasing and pattern._derive(_sorting)[2] is not None
+    return not pattern.is_increasing and pattern.derive(_sorting)[2] is not None
 
 
 @operation
@@ -47,7 +47,7 @@ def coalesce(A: SparseTensor) -> SparseTensor:
     """Sort the entries by their coordinates and add up repeats. Stored zeros stay."""
     if A.is_coalesced:
         return A
-    pattern, order, ranks = A.pattern._derive(_sorting)
+    pattern, order, ranks = A.pattern.derive(_sorting)
     values = A.values if order is None else gather(A.values, *order)
     return wrap(pattern, values if ranks is None else segment_sum(values, *ranks))
 
@@ -60,9 +60,9 @@ def without_repeats(A: SparseTensor) -> SparseTensor:
 def _refined(pattern: Pattern, sizes: tuple[int, ...], into_blocks: bool) -> Pattern:
     """An entry for each element of each entry: of its block, or of dense dimensions of `sizes`."""
     dims, each = pattern.sparse_dim, math.prod(sizes)
-    grid = tuple(pattern.shape) if into_blocks else (*pattern._grid, *sizes)
-    coords = empty((len(grid), pattern.nnz, each), pattern._coords, index_dtype(max(grid)))
-    coords[:dims] = pattern._columns()[:, :, None]
+    grid = tuple(pattern.shape) if into_blocks else (*pattern.grid, *sizes)
+    coords = empty((len(grid), pattern.nnz, each), pattern.raw_coords, index_dtype(max(grid)))
+    coords[:dims] = pattern.columns()[:, :, None]
     inner = unravel(arange(each, coords), sizes)[:, None]
     if into_blocks:
         coords[-2:].mul_(coords.new_tensor(sizes)[:, None, None]).add_(inner)
@@ -73,7 +73,7 @@ def _refined(pattern: Pattern, sizes: tuple[int, ...], into_blocks: bool) -> Pat
 
 def unblocked_pattern(pattern: Pattern) -> Pattern:
     """`pattern` with an entry for each element of each block."""
-    return pattern if pattern._blocksize is None else pattern._derive(_refined, pattern._blocksize, True)
+    return pattern if pattern.block is None else pattern.derive(_refined, pattern.block, True)
 
 
 def unblocked(A: SparseTensor) -> SparseTensor:
@@ -83,19 +83,19 @@ def unblocked(A: SparseTensor) -> SparseTensor:
 
 def in_blocks_of(pattern: Pattern, values: Tensor) -> SparseTensor:
     """The tensor on `pattern` with the values of its unblocked form."""
-    block = pattern._blocksize
+    block = pattern.block
     return wrap(pattern, values if block is None else values.reshape(pattern.nnz, *block, *values.shape[1:]))
 
 
 def _blocking(pattern: Pattern, block: tuple[int, int]) -> tuple[Pattern, IndexMap]:
-    grid, coords = grid_of(pattern._grid, block), pattern._columns().clone()
+    grid, coords = grid_of(pattern.grid, block), pattern.columns().clone()
     sizes = coords.new_tensor(block)[:, None]
     inner = coords[-2:] % sizes
     coords[-2:] //= sizes
     blocks, ranks = ranked(coords, grid)
     places = (ranks.long() * block[0] + inner[0]) * block[1] + inner[1]
     count = blocks.shape[1] * block[0] * block[1]
-    return trusted_pattern(blocks, grid, block, increasing=True), index_map(places, count, pattern._increasing)
+    return trusted_pattern(blocks, grid, block, increasing=True), index_map(places, count, pattern.is_increasing)
 
 
 @operation
@@ -108,15 +108,15 @@ def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> Sp
     A = unblocked(A)
     if block is None:
         return A
-    pattern, places = A.pattern._derive(_blocking, block)
+    pattern, places = A.pattern.derive(_blocking, block)
     return in_blocks_of(pattern, segment_sum(A.values, *places))
 
 
 def _with_rest(pattern: Pattern, kept: int) -> tuple[Pattern, Pattern]:
     """The occupied positions of the first dimensions; and each entry's place there, then its other coordinates."""
     outer, ranks = occupied(pattern, range(kept))
-    coords = torch.cat([ranks.coords, pattern._columns(range(kept, pattern.sparse_dim))])
-    return outer, trusted_pattern(coords, (outer.nnz, *pattern._grid[kept:]))
+    coords = torch.cat([ranks.coords, pattern.columns(range(kept, pattern.sparse_dim))])
+    return outer, trusted_pattern(coords, (outer.nnz, *pattern.grid[kept:]))
 
 
 @operation
@@ -129,8 +129,8 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
         return A
     A = unblocked(A)
     if moved > 0:
-        return wrap(A.pattern._derive(_refined, tuple(A.dense_shape[:moved]), False), A.values.flatten(0, moved))
-    outer, rest = A.pattern._derive(_with_rest, A.ndim - dense_dim)
+        return wrap(A.pattern.derive(_refined, tuple(A.dense_shape[:moved]), False), A.values.flatten(0, moved))
+    outer, rest = A.pattern.derive(_with_rest, A.ndim - dense_dim)
     return wrap(outer, to_dense(wrap(rest, A.values)))
 
 
@@ -138,22 +138,22 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
 def to_dense(A: SparseTensor) -> Tensor:
     """The dense tensor that `A` means."""
     pattern, values = A.pattern, A._values
-    if pattern._blocksize is None:
-        return segment_sum(values, pattern._coords, pattern._key(range(len(pattern._axes)))).reshape(shape=A.shape)
+    if pattern.block is None:
+        return segment_sum(values, pattern.raw_coords, pattern.key(range(len(pattern.axes)))).reshape(shape=A.shape)
     return segment_sum(values.flatten(0, 1), *block_lines(pattern)).reshape(A.shape)
 
 
 def block_lines(pattern: Pattern) -> IndexMap:
     """Where each row of each block lies in the dense tensor, counted in block widths."""
-    return pattern._derive(_block_lines)
+    return pattern.derive(_block_lines)
 
 
 def _block_lines(pattern: Pattern) -> IndexMap:
-    height, across, count = pattern._blocksize[0], pattern._grid[-1], math.prod(pattern._grid)  # type: ignore[index]
+    height, across, count = pattern.block[0], pattern.grid[-1], math.prod(pattern.grid)  # type: ignore[index]
     require_room(f"a dense tensor of shape {tuple(pattern.shape)}", count * height, pattern.device)
-    rows = pattern._plans().ids(pattern._key(range(pattern.sparse_dim - 1))).long()[:, None]
-    lines = (rows * height + arange(height, rows)) * across + pattern._columns([-1]).T
-    return index_map(lines.flatten(), count * height, pattern._increasing)
+    rows = pattern.plans.ids(pattern.key(range(pattern.sparse_dim - 1))).long()[:, None]
+    lines = (rows * height + arange(height, rows)) * across + pattern.columns([-1]).T
+    return index_map(lines.flatten(), count * height, pattern.is_increasing)
 
 
 def alike(items: Sequence[SparseTensor]) -> list[SparseTensor]:

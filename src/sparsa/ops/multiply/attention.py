@@ -12,9 +12,9 @@ from sparsa import primitives
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, Sharded, check_dense, checked_values, operation, pattern_of, wrap
 from sparsa.kernels.memory import accumulator
+from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
 from sparsa.ops.operands import for_product
-from sparsa.ops.sampling import broadcast_pattern
-from sparsa.ops.shape import check_matrix, expand
+from sparsa.ops.shape.dimensions import check_matrix, expand
 from sparsa.pattern import Pattern
 
 if TYPE_CHECKING:
@@ -81,8 +81,8 @@ def attention(
     if bias is not None:
         masks.append(wrap(pattern, checked_values(pattern, bias)))
     biases = [_bias(expand(mask, *shape, *mask.dense_shape), heads, accumulator(q.dtype)) for mask in masks]
-    pattern, block = broadcast_pattern(pattern, shape), pattern._blocksize or ()
-    rows, cols = (pattern._key([*range(len(batch)), dim]) for dim in (-2, -1))
+    pattern, block = broadcast_pattern(pattern, shape), pattern.block or ()
+    rows, cols = (pattern.key([*range(len(batch)), dim]) for dim in (-2, -1))
     q, k, v = (
         x.expand(*batch, x.shape[-3], heads, x.shape[-1]).reshape(key[-1], *inside, heads, x.shape[-1])
         for x, key, inside in ((q, rows, block[:1]), (k, cols, block[1:]), (v, cols, block[1:]))
@@ -94,6 +94,6 @@ def attention(
         )
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     out = primitives.attention(
-        q, k, v, sum(biases[1:], biases[0]) if biases else None, keep, pattern._coords, rows, cols, scale
+        q, k, v, sum(biases[1:], biases[0]) if biases else None, keep, pattern.raw_coords, rows, cols, scale
     )
     return out.reshape(*shape[:-1], heads, v.shape[-1])

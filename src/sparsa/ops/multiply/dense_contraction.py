@@ -17,7 +17,7 @@ from sparsa import primitives
 from sparsa.arguments import Blocksize
 from sparsa.entries import wrap
 from sparsa.kernels.plans import Key
-from sparsa.ops.layout import unblocked
+from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operands import LARGE_RESULT, cached_on_shapes, check_dense_result
 from sparsa.ops.structure import occupied
 from sparsa.pattern import Pattern, key_of, trusted_pattern
@@ -132,7 +132,7 @@ def run_product(recipe: Product, A: SparseTensor, x: Tensor) -> Tensor:
     if recipe.is_large:
         check_dense_result(recipe.shape, "pass sparse=True to matmul or dot_general", A, x)
     values, x = values if recipe.values is None else recipe.values(values), x if recipe.x is None else recipe.x(x)
-    out = primitives.spmm(values, x, A._pattern._coords, *recipe.arguments)
+    out = primitives.spmm(values, x, A._pattern.raw_coords, *recipe.arguments)
     return out if recipe.result is None else primitives.contiguous(recipe.result(out)).view(recipe.shape)
 
 
@@ -142,14 +142,14 @@ _cached_product_recipe = cached_on_shapes(product_recipe)
 def contract(A: SparseTensor, a_labels: Labels, x: Tensor, x_labels: Labels, out_labels: Labels) -> Tensor:
     """`Σ A * x`, as a dense tensor."""
     pattern = A.pattern
-    view = pattern._axes, pattern._grid, pattern._blocksize
+    view = pattern.axes, pattern.grid, pattern.block
     return run_product(_cached_product_recipe(*view, A.dense_shape, x.shape, a_labels, x_labels, out_labels), A, x)
 
 
 def _by_occupied(pattern: Pattern, kept: tuple[int, ...], matched: tuple[int, ...]) -> tuple[Pattern, Pattern]:
     outer, ranks = occupied(pattern, kept)
-    coords = torch.cat([ranks.coords, pattern._columns(matched)])
-    return outer, trusted_pattern(coords, (outer.nnz, *(pattern._grid[dim] for dim in matched)))
+    coords = torch.cat([ranks.coords, pattern.columns(matched)])
+    return outer, trusted_pattern(coords, (outer.nnz, *(pattern.grid[dim] for dim in matched)))
 
 
 @untraced
@@ -159,7 +159,7 @@ def contract_to_hybrid(
     """`Σ A * x` at the positions that `A` occupies, and its labels: the sparse ones of `A`, then the dense ones."""
     A, sparse = unblocked(A), a_labels[: A.sparse_dim]
     kept, matched = ([label for label in labels if label in sparse] for labels in (out_labels, x_labels))
-    outer, inner = A.pattern._derive(_by_occupied, tuple(map(sparse.index, kept)), tuple(map(sparse.index, matched)))
+    outer, inner = A.pattern.derive(_by_occupied, tuple(map(sparse.index, kept)), tuple(map(sparse.index, matched)))
     dense = [label for label in out_labels if label not in sparse]
     values = contract(
         wrap(inner, A.values), ("occupied", *matched, *a_labels[len(sparse) :]), x, x_labels, ("occupied", *dense)
@@ -190,13 +190,13 @@ def _sample_recipe(
 
 def sample(pattern: Pattern, labels: Labels, x: Tensor, x_labels: Labels, y: Tensor, y_labels: Labels) -> Tensor:
     """`Σ x * y` at each entry of `pattern`, as values. Labels past the pattern's are dense; unknown ones get size 1."""
-    view = pattern._axes, pattern._grid, pattern._blocksize
+    view = pattern.axes, pattern.grid, pattern.block
     left, right, arguments, computed, result, shape = _sample_recipe(
         *view, labels, x.shape, x_labels, y.shape, y_labels
     )
     x, y = x if left is None else left(x), y if right is None else right(y)
     if result is None:
-        return primitives.sampled(x, y, pattern._coords, *arguments, (pattern.nnz, *shape))
-    return result(primitives.sampled(x, y, pattern._coords, *arguments, (pattern.nnz, *computed))).reshape(
+        return primitives.sampled(x, y, pattern.raw_coords, *arguments, (pattern.nnz, *shape))
+    return result(primitives.sampled(x, y, pattern.raw_coords, *arguments, (pattern.nnz, *computed))).reshape(
         pattern.nnz, *shape
     )

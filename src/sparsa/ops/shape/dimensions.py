@@ -11,7 +11,7 @@ import torch
 from sparsa.arguments import as_dim, as_dims, as_integers, as_shape, unpacked
 from sparsa.entries import operation, wrap
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.ops.layout import unblocked, with_dense_dim
+from sparsa.ops.convert.storage import unblocked, with_dense_dim
 from sparsa.ops.structure import arange, linear_ids, unravel
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.torch_internals import untraced
@@ -48,7 +48,7 @@ def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
         A = unblocked(A)
     leading = [0] if A.blocksize is None else [0, 1, 2] if order[split - 2] < order[split - 1] else [0, 2, 1]
     axes = leading + [value_dim(A, dim) for dim in order[split:]]
-    return wrap(A.pattern._permuted(order[:split]), A.values if axes == sorted(axes) else A.values.permute(axes))
+    return wrap(A.pattern.permuted(order[:split]), A.values if axes == sorted(axes) else A.values.permute(axes))
 
 
 @operation
@@ -64,13 +64,13 @@ def matrix_transpose(A: SparseTensor) -> SparseTensor:
     """`A` with the matrix dimensions swapped. It shares the indices, the values and every plan."""
     check_matrix(A, "a matrix transpose")
     last = A.sparse_dim - 1
-    pattern = A.pattern._permuted([*range(last - 1), last, last - 1])
+    pattern = A.pattern.permuted([*range(last - 1), last, last - 1])
     return wrap(pattern, A.values if A.blocksize is None else A.values.transpose(1, 2))
 
 
 def _reshaped(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
     """Converts each run of dimensions on its own, so that only one run's size need fit 64 bits."""
-    old, columns = pattern._grid, pattern._columns()
+    old, columns = pattern.grid, pattern.columns()
     coords = columns.new_zeros(len(grid), pattern.nnz, dtype=index_dtype(max(grid, default=0)))
     sources, targets = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (old, grid))
     while sources and pattern.nnz:
@@ -81,7 +81,7 @@ def _reshaped(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
             raise ValueError(f"cannot reshape {old} to {grid}: the dimensions it mixes hold 2**63 positions or more")
         ids = linear_ids(columns[source], [old[d] for d in source])
         coords[target] = unravel(ids, [grid[d] for d in target]).to(coords.dtype)
-    return trusted_pattern(coords, grid, pattern._blocksize)
+    return trusted_pattern(coords, grid, pattern.block)
 
 
 def with_shapes(A: SparseTensor, sparse: Sequence[int], dense: Sequence[int]) -> SparseTensor:
@@ -90,7 +90,7 @@ def with_shapes(A: SparseTensor, sparse: Sequence[int], dense: Sequence[int]) ->
     if tuple(sparse) != tuple(pattern.shape):
         if A.blocksize is not None and tuple(sparse[-2:]) != tuple(pattern.shape[-2:]):
             A = unblocked(A)
-        pattern = A.pattern._derive(_reshaped, grid_of(sparse, A.blocksize))
+        pattern = A.pattern.derive(_reshaped, grid_of(sparse, A.blocksize))
     if tuple(dense) == tuple(A.dense_shape):
         return wrap(pattern, A.values)
     return wrap(pattern, A.values.reshape(A.nnz, *(A.blocksize or ()), *dense))
@@ -144,12 +144,12 @@ def squeeze(A: SparseTensor, dim: int | Sequence[int] | None = None) -> SparseTe
 
 
 def _repeated(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
-    grown = [dim for dim, size in enumerate(grid) if size != pattern._grid[dim]]
+    grown = [dim for dim, size in enumerate(grid) if size != pattern.grid[dim]]
     copies = math.prod(grid[dim] for dim in grown) if pattern.nnz else 0
-    coords = empty((len(grid), copies, pattern.nnz), pattern._coords, index_dtype(max(grid)))
-    coords[:] = pattern._columns()[:, None]
+    coords = empty((len(grid), copies, pattern.nnz), pattern.raw_coords, index_dtype(max(grid)))
+    coords[:] = pattern.columns()[:, None]
     coords[grown] = unravel(arange(copies, coords), [grid[dim] for dim in grown])[:, :, None].to(coords.dtype)
-    return trusted_pattern(coords.flatten(1), grid, pattern._blocksize)
+    return trusted_pattern(coords.flatten(1), grid, pattern.block)
 
 
 @operation
@@ -168,7 +168,7 @@ def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
     A = with_shapes(A, old[:split], old[split:])
     pattern, values = A.pattern, A.values
     if shape[:split] != old[:split]:
-        pattern = pattern._derive(_repeated, grid_of(shape[:split], A.blocksize))
+        pattern = pattern.derive(_repeated, grid_of(shape[:split], A.blocksize))
         values = values.expand(pattern.nnz // max(A.nnz, 1), *values.shape).flatten(0, 1)
     if shape[split:] != old[split:]:
         values = values.expand(*values.shape[: values.ndim - A.dense_dim], *shape[split:])
@@ -176,10 +176,10 @@ def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
 
 
 def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> Pattern:
-    coords = pattern._columns().clone()
+    coords = pattern.columns().clone()
     for dim in dims:
-        coords[dim] = pattern._grid[dim] - 1 - coords[dim]
-    return trusted_pattern(coords, pattern._grid, pattern._blocksize)
+        coords[dim] = pattern.grid[dim] - 1 - coords[dim]
+    return trusted_pattern(coords, pattern.grid, pattern.block)
 
 
 @operation
@@ -188,5 +188,5 @@ def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     """`A` reversed along the given dimensions."""
     chosen, split = as_dims(unpacked(dims), A.ndim), A.sparse_dim
     in_values = [value_dim(A, dim) for dim in chosen if dim >= split - (2 if A.blocksize else 0)]
-    pattern = A.pattern._derive(_flipped, tuple([dim for dim in chosen if dim < split]))
+    pattern = A.pattern.derive(_flipped, tuple([dim for dim in chosen if dim < split]))
     return wrap(pattern, torch.flip(A.values, in_values))

@@ -1,0 +1,37 @@
+"""The named records in which kernels take and give their arguments."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Sizes(NamedTuple):
+    """The dense axes of a product. Each entry is a `height × depth` block of `channels` values.
+
+    A row of a dense operand is `(channels, width)`, or `(width, channels)` when `trailing`.
+    """
+
+    width: int
+    channels: int = 1
+    trailing: int = 0
+    height: int = 1
+    depth: int = 1
+
+
+class Sorted(NamedTuple):
+    """The distinct `coords` in order. Entry `order[s]` is at `coords[:, ranks[s]]`; `None` stands for the identity."""
+
+    coords: Tensor
+    order: Tensor | None
+    ranks: Tensor | None
+
+
+class Heads(NamedTuple):
+    """The dense axes of attention."""
+
+    count: int  # type: ignore[assignment]
+    key_width: int
+    value_width: int
+
+
+UNSORTED, SORTED, INCREASING = range(3)  # how coordinates are ordered; the last has no repeats

@@ -1,0 +1,1 @@
+"""The same tensor held in another way, type, place or library."""
