@@ -17,6 +17,7 @@ class Row(NamedTuple):
     extras: Callable = lambda t: ()  # shapes of dense operands, and kinds of sparse ones
     only: str = ""  # "plain", "hybrid"
     dtypes: str = "all"  # or "ordered", "inexact", "real"
+    full_row: bool = False  # whether the tensor needs a row with no gaps for the result not to be all zeros
 
 
 class Info:
@@ -122,7 +123,7 @@ TABLE = {
     "flip": Row(lambda A: A.flip(0, -1)),
     "item": Row(lambda A: A[1]),
     "slices": Row(lambda A: A[1:, ::2]),
-    "last": Row(lambda A: A[..., None, 1]),
+    "last": Row(lambda A: A[..., None, 1], full_row=True),
     "picks": Row(lambda A: A[PICKS]),
     "pairs": Row(lambda A: A[PICKS, [0, 1, 0, 2]]),
     "index_select": Row(lambda A: A.index_select(-1, torch.tensor([1, 1, 0]))),
@@ -160,7 +161,13 @@ TABLE = {
     "mean": Row(lambda A: A.mean((0, -1)), dtypes="inexact"),
     "amax": Row(lambda A: A.amax(1), dtypes="ordered"),
     "amin": Row(lambda A: A.amin((0, -1)), dtypes="ordered"),
-    "prod": Row(lambda A: A.prod(-1)),
+    "prod": Row(lambda A: A.prod(-1), full_row=True),
+    "prod_by_channel": Row(
+        lambda A: A.prod(A.sparse_dim - 1),
+        lambda t: t.dense.prod(t.col),
+        only="hybrid",
+        full_row=True,
+    ),
     **{f"reduce_{name}": _reduce(name) for name in ("mean", "amax", "amin", "prod")},
     "softmax": Row(
         lambda A: A.softmax(A.sparse_dim - 1),
@@ -257,6 +264,15 @@ TABLE = {
 }
 
 
+def _with_full_row(A, kind):
+    """`A` after entries that fill its first row, in the order that `kind` asks for."""
+    count = kind.sparse[-1] // (kind.block or (1, 1))[1]
+    row = functional.pad(torch.arange(count)[None], (0, 0, A.sparse_dim - 1, 0))
+    values = torch.cat([numbers((count, *A.values.shape[1:]), A.dtype), A.values])
+    A = sparsa.from_coo(torch.cat([row, A.indices], 1), values, kind.sparse, blocksize=kind.block)
+    return {"messy": lambda: A, "sorted": A.coalesce, "columns": lambda: A.T.coalesce().T}[kind.order]()
+
+
 class Case:
     """A row on one kind of tensor, as two functions of the same dense inputs."""
 
@@ -264,6 +280,8 @@ class Case:
         self.row, self.info = TABLE[name], Info(KINDS[kind])
         specs = [KINDS[kind], *self.row.extras(self.info)]
         self.operands = [make(spec, dtype) if isinstance(spec, Kind) else numbers(spec, dtype) for spec in specs]
+        if self.row.full_row and KINDS[kind].nnz:
+            self.operands[0] = _with_full_row(self.operands[0], KINDS[kind])
         self.layers = [Layers(x) if isinstance(x, sparsa.SparseTensor) else None for x in self.operands]
         self.inputs = tuple(x.values if layers else x for x, layers in zip(self.operands, self.layers))
 

@@ -17,22 +17,43 @@ def _small(backend, **options):
     return skewed(20, 15, 60, 150, **options) if is_interpreted else skewed(**options)
 
 
-def _close(actual, expected, ulps=8):
-    assert (actual.to(expected.dtype) - expected).abs().max() <= ulps * torch.finfo(
-        actual.dtype
-    ).eps * expected.abs().max()
+def _close(actual, expected, sizes=None, ulps=8):
+    """Bounds each element's error by `sizes`, the sum of its own terms' sizes. By default no terms cancel."""
+    limits, largest = torch.finfo(actual.dtype), expected.abs().max()
+    sizes = (expected if sizes is None else sizes).abs()
+    # Over a long row the errors cancel as the terms do, so the largest element is the tighter bound there.
+    bound = ulps * limits.eps * torch.minimum(sizes + limits.smallest_normal, largest)
+    error = (actual.to(expected.dtype) - expected).abs()
+    assert (error <= bound).all(), f"an error is {(error / bound).nan_to_num().max():.3g} times its bound"
 
 
-def _with_gradients(function, oracle, *inputs, ulps=8):
+def _with_gradients(function, oracle, *inputs, sizes=None, ulps=8):
+    """`sizes` is the oracle with no term cancelling another, in value or gradient, given the inputs' absolute values.
+
+    A sum of products is its own `sizes`.
+    """
+
+    def results(out, inputs, weights):
+        return out, *torch.autograd.grad(out, inputs, weights.to(out.dtype))
+
     inputs = [x.detach().requires_grad_() for x in inputs]
     wide = [x.detach().to(torch.promote_types(x.dtype, torch.float64)).requires_grad_() for x in inputs]
-    actual, expected = function(*inputs), oracle(*wide)
+    absolute = [x.detach().abs().requires_grad_() for x in wide]
+    actual = function(*inputs)
     weights = torch.randn_like(actual)
-    results = [
-        (out, *torch.autograd.grad(out, xs, weights.to(out.dtype))) for out, xs in ((actual, inputs), (expected, wide))
-    ]
-    for pair in zip(*results):
-        _close(*pair, ulps)
+    for triple in zip(
+        results(actual, inputs, weights),
+        results(oracle(*wide), wide, weights),
+        results((sizes or oracle)(*absolute), absolute, weights.abs()),
+    ):
+        _close(*triple, ulps)
+
+
+def test_a_small_row_is_held_to_its_own_size():
+    expected = torch.tensor([1e4, 1e-4], dtype=torch.float64)
+    _close(expected.float(), expected)
+    with pytest.raises(AssertionError, match="times its bound"):
+        _close(torch.tensor([1e4, 1.001e-4]), expected)
 
 
 def _dense_of(A):
@@ -94,6 +115,20 @@ def _entry_softmax(scores, rows, count):
     return weights / torch.zeros_like(top).index_add(0, rows, weights)[rows]
 
 
+def _softmax_sizes(weights, scores, row_total):
+    """`weights`, with the softmax's derivative `w * (d - Σ w d)` made `w * (d + Σ w d)`."""
+    change = scores - scores.detach()
+    return weights * (1 + change + row_total(weights * change))
+
+
+def _entry_softmax_sizes(true_scores, scores, rows, count):
+    return _softmax_sizes(
+        _entry_softmax(true_scores.double(), rows, count),
+        scores,
+        lambda x: x.new_zeros(count, *x.shape[1:]).index_add(0, rows, x)[rows],
+    )
+
+
 @pytest.mark.parametrize(("channels", "dtype"), [((), torch.float32), ((3,), torch.float64), ((20,), torch.float16)])
 def test_softmax(backend, channels, dtype):
     A = _small(backend, dtype=dtype, dense_shape=channels)
@@ -101,6 +136,7 @@ def test_softmax(backend, channels, dtype):
         lambda v: A.with_values(v).softmax(1).values,
         lambda v: _entry_softmax(v, A.indices[0], len(A)),
         5 * A.values,
+        sizes=lambda v: _entry_softmax_sizes(5 * A.values, v, A.indices[0], len(A)),
         ulps=32,
     )
 
@@ -115,15 +151,24 @@ def test_attention(backend, heads, key_width, value_width, dtype):
     A = _small(backend, dtype=dtype, dense_shape=(heads,))
     rows, cols = A.indices
 
-    def oracle(bias, q, k, v):
-        weights = _entry_softmax((q[rows] * k[cols]).sum(-1) / math.sqrt(key_width) + bias, rows, len(q))
-        return v.new_zeros(len(q), *v.shape[1:]).index_add(0, rows, weights[..., None] * v[cols])
+    def scores(bias, q, k):
+        return (q[rows] * k[cols]).sum(-1) / math.sqrt(key_width) + bias
+
+    def mixed(weights, v):
+        return v.new_zeros(len(A), *v.shape[1:]).index_add(0, rows, weights[..., None] * v[cols])
 
     q, k, v = (
         numbers((n, heads, width), dtype)
         for n, width in zip((*A.shape[:2], A.shape[1]), (key_width, key_width, value_width))
     )
-    _with_gradients(lambda bias, *qkv: sparsa.attention(A.with_values(bias), *qkv), oracle, A.values, q, k, v, ulps=32)
+    true_scores = scores(A.values.double(), q.double(), k.double())
+    _with_gradients(
+        lambda bias, *qkv: sparsa.attention(A.with_values(bias), *qkv),
+        lambda bias, q, k, v: mixed(_entry_softmax(scores(bias, q, k), rows, len(A)), v),
+        *(A.values, q, k, v),
+        sizes=lambda bias, q, k, v: mixed(_entry_softmax_sizes(true_scores, scores(bias, q, k), rows, len(A)), v),
+        ulps=32,
+    )
 
 
 @pytest.mark.parametrize(("block", "width", "dtype"), [((16, 16), 16, torch.float32), ((6, 24), 20, torch.float16)])
@@ -138,8 +183,15 @@ def test_block_attention(backend, block, width, dtype):
             *(x.transpose(0, 1) for x in (q, k, v)), scores
         ).transpose(0, 1)
 
+    def scores(bias, q, k):
+        return torch.einsum("ihd,jhd->hij", q, k) / math.sqrt(width) + layers.dense(bias)
+
+    def sizes(bias, q, k, v):
+        weights = scores(*(x.double() for x in operands[:3])).masked_fill(~causal, -math.inf).softmax(-1)
+        return torch.einsum("hij,jhd->ihd", _softmax_sizes(weights, scores(bias, q, k), lambda x: x.sum(-1, True)), v)
+
     operands = [numbers(mask.values.shape, dtype), *(numbers((48, 2, width), dtype) for _ in range(3))]
-    _with_gradients(lambda bias, *qkv: sparsa.attention(mask, *qkv, bias=bias), oracle, *operands, ulps=32)
+    _with_gradients(lambda bias, *qkv: sparsa.attention(mask, *qkv, bias=bias), oracle, *operands, sizes=sizes, ulps=32)
 
 
 @pytest.mark.parametrize("block", [None, (4, 4)])
@@ -162,10 +214,17 @@ def test_extremes(backend, name):
     A = _small(backend, dtype=torch.float32)
     rows, cols = A.indices
 
+    features = torch.randn(A.shape[1], 70)
+
     def oracle(v, x):
         return x.new_zeros(len(A), 70).index_reduce(0, rows, v[:, None] * x[cols], "a" + name, include_self=False)
 
-    _with_gradients(lambda v, x: sparsa.spmm(A.with_values(v), x, name), oracle, A.values, torch.randn(A.shape[1], 70))
+    def sizes(v, x):
+        values, wide = A.values.double(), features.double()
+        wins = values[:, None] * wide[cols] == oracle(values, wide)[rows]
+        return x.new_zeros(len(A), 70).index_add(0, rows, v[:, None] * x[cols] * wins)
+
+    _with_gradients(lambda v, x: sparsa.spmm(A.with_values(v), x, name), oracle, A.values, features, sizes=sizes)
     poisoned = A.values.index_fill(0, (rows == 4).nonzero()[100], math.nan)
     assert A.with_values(poisoned).reduce(name, 1).isnan().tolist() == [row == 4 for row in range(len(A))]
 
@@ -294,7 +353,8 @@ def test_reductions_over_sorted_rows_of_single_numbers(dtype):
     A = skewed(40, 9000, 1500, dtype=dtype).coalesce()
     A = A.with_values(-A.values.abs().index_fill(0, (A.indices[0] == 6).nonzero()[:, 0], math.inf) - 1)
     (rows, _), wide = A.indices, A.values.double()
-    _close(A.softmax(1).values, _entry_softmax(wide, rows, 40).nan_to_num())
+    weights = _entry_softmax(wide, rows, 40).nan_to_num()
+    _close(A.softmax(1).values, weights, 4 * weights)  # as in test_softmax: a row's total has thousands of terms
     for name in ("amax", "amin"):
         assert torch.equal(
             A.reduce(name, 1).double(), wide.new_zeros(40).index_reduce(0, rows, wide, name, include_self=False)

@@ -27,11 +27,6 @@ def _inference_then_backward(f, x):
     return first.clone(), _backward(f, x)
 
 
-def _under_autocast(f, x):
-    with torch.autocast("cpu"):
-        return _backward(f, x)
-
-
 TRANSFORMS = {
     "inference_mode": _inference_then_backward,
     "grad": lambda f, x: func.grad(lambda x: f(x).sum())(x),
@@ -48,7 +43,6 @@ TRANSFORMS = {
     "jacrev_jacfwd": lambda f, x: func.jacrev(func.jacfwd(f))(x),
     "vectorised_jacobian": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     "checkpoint": lambda f, x: _backward(lambda x: checkpoint(f, x, use_reentrant=False), x),
-    "autocast": _under_autocast,
     "make_fx": lambda f, x: make_fx(f)(x)(x * 1.01),
 }
 
@@ -64,8 +58,20 @@ def _of_two_numbers(case, function):
 POINT = torch.tensor([0.3, -0.2], dtype=torch.float64)
 
 
+def _cases(quick, *others):
+    """A hard case of each row. Those not named in `quick` wait for the full run."""
+    return [
+        pytest.param(name, kind, marks=() if name in quick.split() else pytest.mark.full)
+        for name, kind in (*HARD_CASES, *others)
+    ]
+
+
 @pytest.mark.parametrize(
-    ("name", "kind"), [*HARD_CASES, ("attention", "repeats"), ("matmul", "blocked"), ("sddmm", "blocked")]
+    ("name", "kind"),
+    _cases(
+        "matmul sddmm spspmm attention softmax spmm_amax amax prod add picks",
+        *(("attention", "repeats"), ("matmul", "blocked"), ("sddmm", "blocked")),
+    ),
 )
 def test_transforms(name, kind):
     for label, transform in TRANSFORMS.items():
@@ -73,6 +79,28 @@ def test_transforms(name, kind):
         case = Case(name, kind)  # a new pattern, so that its plans are first built under this transform
         actual, expected = (transform(_of_two_numbers(case, f), POINT) for f in (case.run, case.oracle))
         torch.testing.assert_close(actual, expected, msg=lambda message, label=label: f"{label}: {message}")
+
+
+# How the names of the products start. Autocast lowers them, as it does torch's, and nothing else.
+PRODUCTS = tuple("mat rmat vecmat spmm spspmm sddmm bs bilinear diagonal_ attention dot_general einsum linear".split())
+
+
+@pytest.mark.parametrize(("name", "kind"), _cases("matmul sddmm spspmm attention linear sum_first scale_rows"))
+def test_autocast(name, kind):
+    case, dtype = Case(name, kind, torch.float32), torch.bfloat16 if name.startswith(PRODUCTS) else torch.float32
+    inputs = [x.to(dtype).float().requires_grad_() for x in case.inputs]  # so that lowering them loses nothing
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    expected = case.oracle(*wide)
+    weights = torch.randn_like(expected).to(dtype)
+    with torch.autocast("cpu"):
+        actual = case.run(*inputs)
+        assert actual.dtype == dtype
+        inside = torch.autograd.grad(actual, inputs, weights, retain_graph=True, materialize_grads=True)
+    outside = torch.autograd.grad(actual, inputs, weights, materialize_grads=True)
+    gradients = torch.autograd.grad(expected, wide, weights.double(), materialize_grads=True)
+    tolerance = 4 * torch.finfo(dtype).eps
+    for ours, theirs in zip((actual, *inside, *outside), (expected, *gradients, *gradients), strict=True):
+        torch.testing.assert_close(ours.double(), theirs, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["matmul", "sddmm", "spspmm", "sum_first", "softmax", "attention"])
