@@ -1,13 +1,12 @@
 """Products on dense blocks, on tensor cores. Channels come first in every operand."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
-from sparsa.kernels.gpu.runtime import dot_precision, launch, padded, sum_type
+from sparsa.kernels.gpu.card import Multiplier, multiplier
+from sparsa.kernels.gpu.runtime import kernel, launch, padded, sum_type, tiles
 
 
 @triton.jit
@@ -18,7 +17,7 @@ def entry_at(order: tl.tensor, slot: tl.tensor) -> tl.tensor:
     return tl.cast(slot, tl.int64)
 
 
-@triton.jit
+@kernel
 def _block_spmm(
     indptr: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor,
     nnz: tl.tensor, values: tl.tensor, x: tl.tensor, out: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr,
@@ -42,7 +41,7 @@ def _block_spmm(
     tl.store(out + place, total.to(out.dtype.element_ty), (line < HEIGHT) & (feature < width))
 
 
-@triton.jit
+@kernel
 def _block_sampled(
     owners: tl.tensor, cols: tl.tensor, order: tl.tensor, row_count: tl.tensor, col_count: tl.tensor,
     nnz: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr,
@@ -65,32 +64,33 @@ def _block_sampled(
     tl.store(out + place, total.to(out.dtype.element_ty), (line < HEIGHT) & (column < DEPTH))
 
 
-def _constants(blocks: Tensor, width: int) -> dict[str, Any]:
-    height, depth = blocks.shape[2:]
-    return {
-        "HEIGHT": height,
-        "DEPTH": depth,
-        "BAND": padded(height, 16, 64),
-        "STEP": padded(depth, 16, 64),
-        "FEATURES": padded(width, 16, 256 // blocks.itemsize),
-        "SUM": sum_type(blocks.dtype),
-        "PRECISION": dot_precision(blocks.dtype),
-    }
+def _tile(card: Multiplier, down: int, inner: int, across: int) -> tuple[int, int, int, int]:
+    """The sides of the tile for a product of these sizes, and how many steps of it shared memory holds at once."""
+    most = (64, 64, 256 // card.itemsize) if card.has_tensor_cores else (32, 16, 256 // card.itemsize)
+    down, inner, across = (padded(size, 16, bound) for size, bound in zip((down, inner, across), most))
+    steps = card.shared // ((down + across) * inner * card.itemsize) - 1  # one is spare, for the result
+    return down, inner, across, min(steps, 3)
 
 
 def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
     """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
-    width = x.shape[-1]
-    tile = _constants(values, width)
-    programs = len(x) * rows.count * triton.cdiv(tile["HEIGHT"], tile["BAND"]) * triton.cdiv(width, tile["FEATURES"])
-    structure = rows.indptr, rows.cols, rows.order, rows.count, rows.col_count, rows.nnz
-    launch(_block_spmm, programs, x.device, *structure, values, x, out, width, **tile)
+    (height, depth), width, card = values.shape[2:], x.shape[-1], multiplier(x.dtype, x.device)
+    band, step, features, stages = _tile(card, height, depth, width)
+    launch(
+        _block_spmm, len(x) * rows.count * tiles(height, band) * tiles(width, features), x.device,
+        rows.indptr, rows.cols, rows.order, rows.count, rows.col_count, rows.nnz, values, x, out, width,
+        HEIGHT=height, DEPTH=depth, BAND=band, STEP=step, FEATURES=features, SUM=sum_type(x.dtype),
+        PRECISION=card.precision, num_stages=stages,
+    )  # fmt: skip
 
 
 def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
     """`out[h, e] = a[h, row(e)] @ b[h, col(e)].T`."""
-    width = a.shape[-1]
-    tile = _constants(out, width)
-    programs = len(a) * rows.nnz * triton.cdiv(tile["HEIGHT"], tile["BAND"]) * triton.cdiv(tile["DEPTH"], tile["STEP"])
-    structure = rows.row_of_slot(), rows.cols, rows.order, rows.count, rows.col_count, rows.nnz
-    launch(_block_sampled, programs, a.device, *structure, a, b, out, width, **tile)
+    (height, depth), width, card = out.shape[2:], a.shape[-1], multiplier(a.dtype, a.device)
+    band, features, step, stages = _tile(card, height, width, depth)
+    launch(
+        _block_sampled, len(a) * rows.nnz * tiles(height, band) * tiles(depth, step), a.device,
+        rows.row_of_slot(), rows.cols, rows.order, rows.count, rows.col_count, rows.nnz, a, b, out, width,
+        HEIGHT=height, DEPTH=depth, BAND=band, STEP=step, FEATURES=features, SUM=sum_type(a.dtype),
+        PRECISION=card.precision, num_stages=stages,
+    )  # fmt: skip

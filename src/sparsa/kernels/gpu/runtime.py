@@ -1,34 +1,35 @@
-"""Launching Triton kernels, and the schedule of rows that they share."""
+"""Launching Triton kernels, and the steps that they share."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from sparsa.kernels.compressed import Pieces, Rows, cut
-from sparsa.kernels.memory import accumulator, empty
-from sparsa.torch_internals import cuda_allows_tf32
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
+def kernel(function: Callable[..., None]) -> triton.JITFunction:
+    """`triton.jit`, but blind to a pattern's sizes and addresses, so that a new one compiles nothing."""
+    return triton.jit(
+        function,
+        do_not_specialize=["count", "nnz", "row_count", "col_count"],
+        do_not_specialize_on_alignment=["indptr", "cols", "order", "owners", "a_cols", "b_cols", "c_cols", "c_rows"],
+    )
+
+
+def launch(
+    kernel: triton.JITFunction, programs: int, device: torch.device, *arguments: object, **named: object
+) -> None:
     """Run `programs` instances of `kernel`. The grid is flat, as only its first axis may exceed 65,535."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[(programs,)](*arguments, **constants)
+            kernel[(programs,)](*arguments, **named)
     else:
-        kernel[(programs,)](*arguments, **constants)
+        kernel[(programs,)](*arguments, **named)
 
 
-def sum_type(dtype: torch.dtype) -> Any:
+def sum_type(dtype: torch.dtype) -> tl.dtype:
     """The Triton type in which sums of `dtype` are taken."""
-    return tl.float64 if dtype == torch.float64 else tl.float32
-
-
-def dot_precision(dtype: torch.dtype) -> str:
-    """TF32 only where torch's own setting allows it."""
-    return "tf32" if dtype == torch.float32 and cuda_allows_tf32() else "ieee"
+    return tl.float64 if dtype == torch.float64 else tl.float32 if dtype.is_floating_point else tl.int64
 
 
 def padded(size: int, least: int = 1, most: int = 1 << 20) -> int:
@@ -36,36 +37,24 @@ def padded(size: int, least: int = 1, most: int = 1 << 20) -> int:
     return min(max(1 << (size - 1).bit_length(), least), most)
 
 
-def pieces_of(rows: Rows) -> Pieces:
-    """Rows cut short enough that no program outlasts the others; shorter still when there is little work."""
-    return rows.kept(cut, 64 if rows.nnz < 2_000_000 else 128)
+def tiles(size: int, tile: int) -> int:
+    """How many tiles cover `size`."""
+    return -(-size // tile)
 
 
-class Schedule(NamedTuple):
-    """Pieces, longest first: those that share a program then take equally long."""
-
-    starts: Tensor
-    lengths: Tensor
-    targets: Tensor
-    owners: Tensor
-    count: int  # type: ignore[assignment]
+@triton.jit
+def split_grid(count: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first of this program's items, out of `count`, and its place on the grid's outer axis."""
+    program, blocks = tl.program_id(0), tl.cdiv(count, TILE)
+    return (program % blocks).to(tl.int64) * TILE, (program // blocks).to(tl.int64)
 
 
-def _schedule(rows: Rows, targets: Tensor | None, parents: Tensor | None) -> Schedule:
-    lengths, order = rows.lengths.sort(descending=True, stable=True)
-    targets = order if targets is None else targets[order]
-    owners = targets if parents is None else torch.where(targets < 0, parents[(~targets).clamp(min=0)], targets)
-    return Schedule(rows.indptr[order], lengths.int(), targets, owners, rows.count)
-
-
-def schedule(pieces: Pieces) -> Schedule:
-    """The order in which programs take `pieces`."""
-    return pieces.rows.kept(_schedule, pieces.targets, pieces.parents)
-
-
-def scratch_for(pieces: Pieces, width: int, like: Tensor, dtype: torch.dtype | None = None) -> Any:
-    """Room for the partial results of cut rows, if there are any."""
-    return None if pieces.rest is None else empty((pieces.rest.rows.nnz, width), like, dtype or accumulator(like.dtype))
+@triton.jit
+def load_pieces(
+    starts: tl.tensor, lengths: tl.tensor, piece: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first slot and the length of each piece. One that does not exist has length -1."""
+    return tl.load(starts + piece, piece < count, 0), tl.load(lengths + piece, piece < count, -1).to(tl.int32)
 
 
 @triton.jit
@@ -87,7 +76,8 @@ def store_pieces(
     mask: tl.tensor,
 ) -> None:
     """Write whole rows to `out`, and the parts of cut rows to `scratch`."""
+    target = target.to(tl.int64)
     if scratch is not None:
-        tl.store(scratch + (-1 - target) * stride + column, result, mask & (target < 0))
+        tl.store(scratch + (-1 - target) * stride + column, result.to(scratch.dtype.element_ty), mask & (target < 0))
         mask = mask & (target >= 0)
     tl.store(out + target * stride + column, result.to(out.dtype.element_ty), mask)

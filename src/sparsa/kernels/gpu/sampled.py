@@ -1,23 +1,21 @@
 """The sampled product."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
-from sparsa.kernels.gpu.runtime import launch, padded, sum_type, through
+from sparsa.kernels.gpu.runtime import kernel, launch, padded, split_grid, sum_type, through, tiles
 from sparsa.kernels.records import Sizes
 
 
-@triton.jit
+@kernel
 def _sampled(
     owners: tl.tensor, cols: tl.tensor, order: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor,
     out: tl.tensor, width: tl.tensor, channels: tl.tensor, feature_stride: tl.tensor, channel_stride: tl.tensor,
     ENTRIES: tl.constexpr, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(nnz, ENTRIES)
-    slot = (tl.program_id(0) % blocks).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
-    channel = (tl.program_id(0) // blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    first, tile = split_grid(nnz, ENTRIES)
+    slot, channel = first + tl.arange(0, ENTRIES)[:, None], tile * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     stored = slot < nnz
     live = stored & (channel < channels)
     left = a + through(owners, slot, stored) * width * channels + channel * channel_stride
@@ -26,9 +24,8 @@ def _sampled(
     for step in range(0, width, FEATURES):
         feature = step + tl.arange(0, FEATURES)[None, None, :]
         mask, offset = live[:, :, None] & (feature < width), feature.to(tl.int64) * feature_stride
-        total += tl.load(left[:, :, None] + offset, mask, 0).to(SUM) * tl.load(right[:, :, None] + offset, mask, 0).to(
-            SUM
-        )
+        factor = tl.load(left[:, :, None] + offset, mask, 0).to(SUM)
+        total += factor * tl.load(right[:, :, None] + offset, mask, 0).to(SUM)
     tl.store(out + through(order, slot, stored) * channels + channel, tl.sum(total, 2).to(out.dtype.element_ty), live)
 
 
@@ -39,7 +36,7 @@ def sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor, sizes: Sizes) -> None
     features = padded(width, most=64 // together)
     entries = min(2048 // (together * features), 256)
     launch(
-        _sampled, triton.cdiv(rows.nnz, entries) * triton.cdiv(channels, together), a.device,
+        _sampled, tiles(rows.nnz, entries) * tiles(channels, together), a.device,
         rows.row_of_slot(), rows.cols, rows.order, rows.nnz, a, b, out, width, channels,
         *((channels, 1) if trailing else (1, width)),
         ENTRIES=entries, CHANNELS=together, FEATURES=features, SUM=sum_type(a.dtype), num_warps=4,

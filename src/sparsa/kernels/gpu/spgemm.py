@@ -1,10 +1,16 @@
 """The values of sparse × sparse on a given pattern. Each entry intersects a row with a column, with no atomics."""
 
+import torch
 import triton
 import triton.language as tl
 
-from sparsa.kernels.compressed import Matrix
-from sparsa.kernels.gpu.runtime import launch, padded, through
+from sparsa.kernels.compressed import Matrix, Rows
+from sparsa.kernels.gpu.runtime import kernel, launch, load_pieces, padded, split_grid, store_pieces, through, tiles
+from sparsa.kernels.gpu.schedule import Schedule, cut, longest_first
+from sparsa.kernels.gpu.spmm import sum_parts
+
+_SHORT_WALK = 64
+_ENOUGH_PIECES = 1 << 17  # to fill the largest card
 
 
 @triton.jit
@@ -12,24 +18,26 @@ def _either(first: tl.tensor, second: tl.tensor, takes_first: tl.tensor, slot: t
     return tl.where(takes_first, through(first, slot, mask & takes_first), through(second, slot, mask & ~takes_first))
 
 
-@triton.jit
+@kernel
 def _spgemm(
-    owners: tl.tensor, c_cols: tl.tensor, c_order: tl.tensor, nnz: tl.tensor, a_ptr: tl.tensor, a_cols: tl.tensor,
-    a_order: tl.tensor, a: tl.tensor, b_ptr: tl.tensor, b_cols: tl.tensor, b_order: tl.tensor, b: tl.tensor,
-    out: tl.tensor, width: tl.tensor, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, c_rows: tl.tensor,
+    c_cols: tl.tensor, a_ptr: tl.tensor, a_cols: tl.tensor, a_order: tl.tensor, a: tl.tensor, b_ptr: tl.tensor,
+    b_cols: tl.tensor, b_order: tl.tensor, b: tl.tensor, out: tl.tensor, scratch: tl.tensor, width: tl.tensor,
+    PIECES: tl.constexpr, CHANNELS: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(nnz, ENTRIES)
-    slot = (tl.program_id(0) % blocks).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
-    channel = (tl.program_id(0) // blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    live = slot < nnz
-    row, col = through(owners, slot, live), through(c_cols, slot, live)
+    first, tile = split_grid(count, PIECES)
+    piece, channel = first + tl.arange(0, PIECES), tile * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    skipped, length = load_pieces(starts, lengths, piece, count)
+    live = length >= 0
+    slot = through(owners, piece, live)
+    row, col = through(c_rows, slot, live), through(c_cols, slot, live)
     a_start, a_end = through(a_ptr, row, live), through(a_ptr, row + 1, live)
     b_start, b_end = through(b_ptr, col, live), through(b_ptr, col + 1, live)
     # Walk the shorter list, and search the longer one.
     walks_a = a_end - a_start <= b_end - b_start
-    start, length = tl.where(walks_a, a_start, b_start), tl.minimum(a_end - a_start, b_end - b_start)
+    start = tl.where(walks_a, a_start, b_start) + skipped
     low, end = tl.where(walks_a, b_start, a_start), tl.where(walks_a, b_end, a_end)
-    total = tl.zeros((ENTRIES, CHANNELS), tl.float64)  # the searches hide its cost, and long sums stay accurate
+    total = tl.zeros((PIECES, CHANNELS), SUM)
     for step in range(0, tl.max(length)):
         walking = step < length
         wanted, high = _either(a_cols, b_cols, walks_a, start + step, walking), tl.where(walking, end, low)
@@ -42,21 +50,34 @@ def _spgemm(
         a_entry = through(a_order, tl.where(walks_a, start + step, low), hit)
         b_entry = through(b_order, tl.where(walks_a, low, start + step), hit)
         mask = hit[:, None] & (channel < width)
-        total += tl.load(a + a_entry[:, None] * width + channel, mask, 0) * tl.load(
-            b + b_entry[:, None] * width + channel, mask, 0
-        )
-    place = through(c_order, slot, live)[:, None] * width + channel
-    tl.store(out + place, total.to(out.dtype.element_ty), live[:, None] & (channel < width))
+        factor = tl.load(a + a_entry[:, None] * width + channel, mask, 0)
+        total += factor * tl.load(b + b_entry[:, None] * width + channel, mask, 0)
+    target = through(targets, piece, live)[:, None]
+    store_pieces(out, scratch, target, width, channel, total, live[:, None] & (channel < width))
+
+
+def walks(target: Rows, left: Rows, right: Rows) -> Schedule:
+    """Each entry's walk along the shorter of its row and its column. Those that would hold up the rest are cut."""
+    lengths = torch.minimum(left.lengths[target.row_of_slot()], right.lengths[target.cols])
+    whole = longest_first(lengths.new_zeros(1).expand(target.nnz), lengths, target.order)
+    longest = min(left.nnz, right.nnz, left.col_count)
+    if longest <= _SHORT_WALK:
+        return whole
+    multiples = min((left.nnz + right.nnz) // 8, target.nnz * longest // _SHORT_WALK, _ENOUGH_PIECES)
+    return cut(whole, (lengths.sum() // multiples + 1).clamp(min=_SHORT_WALK), multiples)
 
 
 def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) -> None:
     """The values of `a @ b` at the entries of `c`, for each channel."""
     a_values, b_values, out = operands
     left, right, target = a.rows(), b.cols(), c.rows()
-    width = out.numel() // target.nnz
-    channels = padded(width, most=16)
+    pieces, width = target.kept_with((left, right), walks), out.numel() // target.nnz
+    channels, scratch = padded(width, most=16), pieces.scratch(width, out)
     launch(
-        _spgemm, triton.cdiv(target.nnz, 32) * triton.cdiv(width, channels), out.device,
-        target.row_of_slot(), target.cols, target.order, target.nnz, left.indptr, left.cols, left.order, a_values,
-        right.indptr, right.cols, right.order, b_values, out, width, ENTRIES=32, CHANNELS=channels, num_warps=1,
+        _spgemm, tiles(pieces.count, 32) * tiles(width, channels), out.device,
+        pieces.starts, pieces.lengths, pieces.targets, pieces.owners, pieces.count, target.row_of_slot(), target.cols,
+        left.indptr, left.cols, left.order, a_values, right.indptr, right.cols, right.order, b_values, out, scratch,
+        width, PIECES=32, CHANNELS=channels, num_warps=1,
+        SUM=tl.float64 if out.is_floating_point() else tl.int64,  # the searches hide its cost
     )  # fmt: skip
+    sum_parts(pieces, scratch, out)

@@ -1,0 +1,1 @@
+"""Checks and times the GPU kernels on a GPU, or rehearses that without one."""
