@@ -1,5 +1,8 @@
 import gzip
+import io
 import os
+import tempfile
+import threading
 import zipfile
 from pathlib import Path
 
@@ -84,6 +87,14 @@ def test_files_as_people_save_them(tmp_path, text):
         ("a.mtx", BANNER.replace("coordinate", "array") + f"{10**9} {10**9}\n1\n", "ends after 1 entries"),
         ("a.mtx", BANNER.replace("real", "integer") + "2 2 1\n1 1 2.5\n", "line 3.*integer"),
         ("a.mtx", BANNER.replace("general", "symmetric") + "2 2 2\n1 2 1\n2 1 1\n", "one triangle"),
+        ("a.mtx", BANNER.replace("real", "integer") + "2 2 2\n1 1 1e+05\n2 2 1e-1\n", "line 4.*'1e-1'.*integer"),
+        ("a.mtx", BANNER.replace("real", "integer") + "2 2 1\n1 1 1.00000000000000000001\n", "line 3.*integer"),
+        ("a.mtx", BANNER.replace("real", "integer") + "2 2 1\n1 1 1e19\n", "line 3.*64 bits"),
+        ("a.mtx", BANNER.replace("real", "pattern") + "2 2 2\n1 1 1\n2 2 7\n", "line 4.*no values but 1"),
+        ("a.tns", "3 2\n2 2 2\n1 1 1 2.0\n", "line 3.*cut short"),
+        ("a.tns", "3\n2 2 2\n# entries\n1 1 3 2.0\n", "line 4.*end at 2"),
+        ("a.tns", "3\n2 2\n1 1 1 2.0\n", "line 1.*expected indices"),
+        ("a.tns", "2 0\n4 6\n", "empty matrix or a vector"),
         ("a.mtx", "", "line 1.*banner"),
         ("a.tns", "1 1 1 2.0\n1 1 2.0\n", "line 2.*4 columns"),
         ("a.npz", "text", "zip"),
@@ -95,6 +106,117 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         sparsa.read(tmp_path / name)
+
+
+def _read_text(text, format):
+    return sparsa.read(io.StringIO(text), format=format)
+
+
+@pytest.mark.parametrize("format", ["mtx", "tns", "mtx.gz", "tns.gz", "npz"])
+def test_a_file_of_ours_is_refused_wherever_it_is_cut(format):
+    sparsa.write(file := io.BytesIO(), sparsa.from_coo([[0, 11, 2], [0, 1, 10]], [1.5, 20, 3.375]), format=format)
+    whole = file.getvalue()
+    past_the_mark = whole.index(b"{") + 1 if format in ("mtx", "tns") else 2
+    for length in range(len(whole)):
+        with pytest.raises(ValueError, match="cut short" if length >= past_the_mark else None):
+            sparsa.read(io.BytesIO(whole[:length]), format=format)
+
+
+@pytest.mark.parametrize("format", ["mtx", "tns"])
+def test_an_open_last_line_is_refused_only_in_files_of_ours(format):
+    lines = (Path(__file__).parent / "saved" / f"version1.{format}").read_text().splitlines()
+    with pytest.raises(ValueError, match="cut short"):
+        _read_text("\n".join(lines), format)
+    assert _read_text("\n".join(line for line in lines if "sparsa" not in line), format).values.tolist() == [1, 0, 2, 3]
+
+
+def test_whole_numbers_in_any_spelling_are_exact():
+    text = BANNER.replace("real", "integer") + f"1e+05 2 4\n1e+05 1 1e+05\n1 2.0 3.0\n2 1 {2**53 + 1}\n2 2 -1.2D1\n"
+    A = _read_text(text, "mtx")
+    assert (A.shape, A.dtype, A.values.tolist()) == ((100000, 2), torch.int64, [100000, 3, 2**53 + 1, -12])
+    assert A.indices.tolist() == [[99999, 0, 1, 1], [0, 1, 0, 1]]
+    np.savetxt(file := io.StringIO(), [[1, 2, 0.5], [2, 1, 4]])
+    assert _read_text(file.getvalue(), "tns").to_dense().tolist() == [[0, 0.5], [4, 0]]
+
+
+def test_a_pattern_may_list_values_of_one():
+    text = "%%MatrixMarket matrix coordinate pattern symmetric\n2 2 2\n1 1 1\n2 1 1.0\n"
+    assert _read_text(text, "mtx").to_dense().tolist() == [[1, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 4), (5, 4, 3), (2, 2, 2, 9)])
+@pytest.mark.parametrize("count", ["", " 2"])
+def test_a_tns_header_gives_the_shape(shape, count):
+    order = len(shape)
+    text = f"# by ParTI\n{order}{count}\n\n{' '.join(map(str, shape))}\n{'2 ' * order}7\n{'1 ' * order}8"
+    A = _read_text(text, "tns")
+    assert (A.shape, A.indices.tolist(), A.values.tolist()) == (shape, [[1, 0]] * order, [7, 8])
+
+
+@pytest.mark.parametrize("text", ["2 1\n4 6\n", "2 1\n4 6\n1 0\n"])
+def test_the_entries_of_a_vector_are_no_header(text):
+    assert _read_text(text, "tns").to_dense().tolist() == [0, 1, 0, 6]
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr"])
+def test_spare_room_in_compressed_arrays_is_skipped(tmp_path, layout):
+    data = np.arange(1.0, 6).reshape(-1, *(1, 1) * (layout == "bsr"))
+    arrays = {"indptr": [0, 1, 3], "indices": [0, 0, 1, 99, -1], "data": data}
+    np.savez(path := tmp_path / "a.npz", format=layout, shape=(2, 2), **arrays)
+    assert np.array_equal(sparsa.read(path).to_dense(), scipy.sparse.load_npz(path).toarray())
+
+
+@pytest.mark.parametrize(
+    ("name", "opener", "mode"),
+    [
+        *((name, open, "b") for name in ("a.mtx", "a.tns.gz", "a.npz")),
+        ("a.tns", open, "t"),
+        *(("a.mtx.gz", gzip.open, mode) for mode in "bt"),
+    ],
+)
+def test_open_files_work_and_stay_open(tmp_path, name, opener, mode):
+    A = make(KINDS["repeats"])
+    with opener(tmp_path / name, "w" + mode) as file:
+        sparsa.write(file, A)
+        assert not file.closed
+    with opener(tmp_path / name, "r" + mode) as file:
+        for B in (sparsa.read(file), sparsa.read(tmp_path / name)):
+            assert torch.equal(B.indices, A.indices) and torch.equal(B.values, A.values)
+        assert not file.closed
+
+
+def test_a_file_with_no_telling_name_needs_a_format(tmp_path):
+    with tempfile.NamedTemporaryFile("w+", dir=tmp_path) as file:
+        with pytest.raises(ValueError, match="format="):
+            sparsa.write(file, sparsa.eye(2))
+        with pytest.raises(ValueError, match="binary mode"):
+            sparsa.write(file, sparsa.eye(2), format="npz")
+        sparsa.write(file, sparsa.eye(2), format=".MTX")
+        file.flush()
+        assert sparsa.read(file.name, format="mtx").to_dense().tolist() == [[1, 0], [0, 1]]
+    with pytest.raises(ValueError, match="unknown format 'csv'"):
+        sparsa.read(io.BytesIO(), format="csv")
+    with pytest.raises(TypeError, match="BytesIO"):
+        sparsa.read(b"1 1 1", format="tns")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("name", ["a.mtx", "a.npz"])
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path, name):
+    os.mkfifo(path := tmp_path / name)
+    threading.Thread(target=sparsa.write, args=(path, sparsa.eye(2)), daemon=True).start()
+    assert sparsa.read(path).nnz == 2 and path.is_fifo()
+
+
+def test_a_refused_write_names_the_callers_path(tmp_path):
+    sparsa.write(locked := tmp_path / "a.mtx", sparsa.eye(2))
+    locked.chmod(0o444)
+    (folder := tmp_path / "folder.mtx").mkdir()
+    for path, error in ((locked, PermissionError), (tmp_path / "no" / "a.npz", FileNotFoundError), (folder, OSError)):
+        with pytest.raises(error) as caught:
+            sparsa.write(path, sparsa.eye(3))
+        assert caught.value.filename == str(path) and "partial" not in str(caught.value)
+    assert sparsa.read(locked).nnz == 2 and len(os.listdir(tmp_path)) == 2
 
 
 def test_truncated_archives_are_refused(tmp_path):

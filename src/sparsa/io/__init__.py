@@ -1,57 +1,81 @@
-"""Reading and writing files, by suffix."""
+"""Reading and writing files, by path or as open streams."""
 
+import contextlib
 import gzip
 import os
-import uuid
 import zipfile
 import zlib
-from pathlib import Path
-from typing import Any
 
 from sparsa.entries import check_sparse
-from sparsa.io import frostt, matrix_market, npz
+from sparsa.io import frostt, matrix_market, npz, streams
+from sparsa.io.streams import File
 from sparsa.tensor import SparseTensor
 
-_TEXT_FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt}
+_TEXT_FORMATS = {"mtx": matrix_market, "mm": matrix_market, "tns": frostt}
 
 
-def _format_of(path: Path) -> tuple[Any, Any, dict[str, str]]:
-    """The module for a file, the function that opens it, and the suffix of the mode."""
-    name = path.name.lower()
-    if name.endswith(".npz"):
-        return npz, open, {}
-    suffix = Path(name.removesuffix(".gz")).suffix
-    if suffix not in _TEXT_FORMATS:
-        raise ValueError(f"cannot tell the format of {path}: the name must end in .mtx, .tns, either with .gz, or .npz")
-    return _TEXT_FORMATS[suffix], gzip.open if name.endswith(".gz") else open, {"errors": "replace"}
+def _format_of(file: File, format: str | None) -> tuple[str, bool]:
+    """The suffix of the format, and whether gzip is still to be applied."""
+    name = streams.name_of(file)
+    spelled = f".{format}".lower() if format is not None else (name or "").lower()
+    suffix, is_gzipped = spelled.removesuffix(".gz").rpartition(".")[2], spelled.endswith(".gz")
+    if suffix in _TEXT_FORMATS or (suffix == "npz" and not is_gzipped):
+        return suffix, is_gzipped and not streams.is_gzip(file)
+    known = "'mtx', 'tns', 'mtx.gz', 'tns.gz' or 'npz'"
+    if format is not None:
+        raise ValueError(f"unknown format {format!r}: expected {known}")
+    raise ValueError(
+        f"cannot tell the format of {name or 'a file with no name'}: a name must end in {known}, or pass format="
+    )
 
 
-def read(path: str | os.PathLike) -> SparseTensor:
-    """Read Matrix Market (`.mtx`) or FROSTT (`.tns`), gzipped or not, or SciPy's `.npz`.
+def read(path: File, *, format: str | None = None) -> SparseTensor:
+    """Read Matrix Market or FROSTT, gzipped or not, or SciPy's `.npz`.
 
     Entries keep the file's order. Text gives float64, int64 or complex128, unless `write` recorded another type.
+
+    Args:
+        path: A path, or an open file, which is read from where it stands and left open.
+        format: `"mtx"`, `"tns"`, `"mtx.gz"`, `"tns.gz"` or `"npz"`. By default, the suffix of the file's name.
+
+    Example:
+        >>> import io
+        >>> sparsa.read(io.StringIO("1 1 1.5\\n2 3 4\\n"), format="tns").to_dense().tolist()
+        [[1.5, 0.0, 0.0], [0.0, 0.0, 4.0]]
     """
-    module, opener, text = _format_of(Path(path))
+    suffix, is_gzipped = _format_of(path, format)
+    prefix = f"{name}: " if (name := streams.name_of(path)) else ""
     try:
-        with opener(path, "rt", encoding="utf-8-sig", **text) if text else opener(path, "rb") as file:
-            return module.read(file)
-    except (ValueError, IndexError, TypeError, EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path}: {error}") from None
+        with open(path, "rb") if isinstance(path, (str, os.PathLike)) else contextlib.nullcontext(path) as file:
+            if suffix == "npz":
+                return npz.read(streams.binary(file))
+            with streams.text(file, "r", is_gzipped) as lines:
+                return _TEXT_FORMATS[suffix].read(lines)
+    except (EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{prefix}the file is cut short or damaged: {error}") from None
+    except (ValueError, IndexError, TypeError, gzip.BadGzipFile) as error:
+        raise ValueError(f"{prefix}{error}") from None
 
 
-def write(path: str | os.PathLike, A: SparseTensor) -> None:
-    """Write `A` so that `read` gives it back exactly. The file is replaced only once it is complete."""
+def write(path: File, A: SparseTensor, *, format: str | None = None) -> None:
+    """Write `A` so that `read` gives it back exactly.
+
+    Args:
+        path: A path, whose file is replaced only once the new one is complete; or an open file, which is left open.
+        A: Any sparse tensor, but Matrix Market holds only one matrix.
+        format: As for `read`.
+
+    Example:
+        >>> import io
+        >>> sparsa.write(file := io.StringIO(), sparsa.eye(2), format="mtx")
+        >>> file.getvalue().splitlines()[2:]
+        ['2 2 2', '1 1 1.0', '2 2 1.0']
+    """
     check_sparse(A)
-    module, opener, text = _format_of(Path(path))
-    target = Path(path).resolve()
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with opener(partial, "wt", encoding="utf-8", newline="\n") if text else opener(partial, "wb") as file:
-            module.write(file, A.detach().cpu())
-        with open(partial, "ab") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            partial.chmod(target.stat().st_mode)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    suffix, is_gzipped = _format_of(path, format)
+    A = A.detach().cpu()
+    with streams.replacing(path) if isinstance(path, (str, os.PathLike)) else contextlib.nullcontext(path) as file:
+        if suffix == "npz":
+            return npz.write(streams.binary(file), A)
+        with streams.text(file, "w", is_gzipped) as lines:
+            _TEXT_FORMATS[suffix].write(lines, A)

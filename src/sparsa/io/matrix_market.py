@@ -1,7 +1,8 @@
 """The Matrix Market format."""
 
 import math
-from typing import Any, TextIO
+from collections.abc import Callable
+from typing import TextIO
 
 import numpy as np
 import torch
@@ -21,8 +22,7 @@ _FIELDS: dict[str, list[type]] = {
     "complex": [np.float64, np.float64],
     "pattern": [],
 }
-_MIRRORS: dict[str, Any] = {
-    "general": None,
+_MIRRORS: dict[str, Callable[[Tensor], Tensor]] = {
     "symmetric": torch.clone,
     "skew-symmetric": torch.neg,
     "hermitian": torch.conj_physical,
@@ -31,14 +31,14 @@ _BANNER = {
     "object": ["matrix", "vector"],
     "format": ["coordinate", "array"],
     "field": [*_FIELDS],
-    "symmetry": [*_MIRRORS],
+    "symmetry": ["general", *_MIRRORS],
 }
 
 
 def _banner(table: Table) -> list[str]:
     words: list[str] = []
     while not words and (text := table.file.readline(1000)):
-        table.line, words = table.line + 1, text.lower().split()
+        table.line, words = table.line + 1, text.removeprefix("\ufeff").lower().split()
     if len(words) != 5 or words[0].lstrip("%") != "matrixmarket":
         found = " ".join(words)[:60]
         raise table.error(
@@ -50,13 +50,6 @@ def _banner(table: Table) -> list[str]:
     if words[2:4] == ["array", "pattern"]:
         raise table.error("an array has no positions to list, so its field cannot be 'pattern'")
     return words[1:]
-
-
-def _sizes(table: Table, count: int) -> list[int]:
-    words = (table.next_line() or "").split()
-    if len(words) != count or not all(word.removeprefix("+").isdecimal() and int(word) < 2**63 for word in words):
-        raise table.error(f"expected a line of {count} sizes, each from 0 to 2**63 - 1, not {' '.join(words)[:60]!r}")
-    return [int(word) for word in words]
 
 
 def _array_indices(shape: list[int], symmetry: str, count: int) -> Tensor:
@@ -89,7 +82,7 @@ def read(file: TextIO) -> SparseTensor:
     table = Table(file, "%")
     kind, layout, field, symmetry = _banner(table)
     dims = 2 if kind == "matrix" else 1
-    sizes = _sizes(table, dims + (layout == "coordinate"))
+    sizes = table.sizes(dims + (layout == "coordinate"))
     shape = sizes[:dims]
     if symmetry != "general" and shape != [shape[0]] * 2:
         raise table.error(f"a {symmetry} matrix must be square, not of shape {tuple(shape)}")

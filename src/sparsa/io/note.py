@@ -1,47 +1,64 @@
 """What a file format has no place for, kept in a note that other readers skip."""
 
 import json
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from sparsa.tensor import SparseTensor
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
-MARK = "sparsa "
+_MARK = "sparsa "
+
+
+class Note(NamedTuple):
+    """The tensor as it was before `flattened`."""
+
+    shape: list[int]
+    dtype: torch.dtype
+    dense_dim: int
+    blocksize: list[int] | None
+    entries: int  # how many were written, or 0 if the note does not say
 
 
 def flattened(A: SparseTensor) -> tuple[SparseTensor, str]:
     """`A` as single entries of a type that every format holds, and the note that restores it."""
-    dtype = str(A.dtype).removeprefix("torch.")
+    flat = A.with_blocksize(None).with_dense_dim(0)
     note = {
         "version": FORMAT_VERSION,
         "shape": A.shape,
-        "dtype": dtype,
+        "dtype": str(A.dtype).removeprefix("torch."),
         "dense_dim": A.dense_dim,
         "blocksize": A.blocksize,
+        "entries": flat.nnz,
     }
-    A = A.with_blocksize(None).with_dense_dim(0)
-    return A.float() if A.dtype in (torch.float16, torch.bfloat16) else A, MARK + json.dumps(note)
+    return flat.float() if A.dtype in (torch.float16, torch.bfloat16) else flat, _MARK + json.dumps(note)
 
 
-def parse(comments: list[str]) -> dict[str, Any] | None:
+def is_note(comment: str) -> bool:
+    """Whether `write` made this comment."""
+    return comment.startswith(_MARK + "{")
+
+
+def parse(comments: list[str]) -> Note | None:
     """The note among a file's comments."""
-    for comment in comments:
-        if comment.startswith(MARK + "{"):
-            names = "shape", "dtype", "dense_dim", "blocksize"
-            note = dict(zip(names, saved_fields(json.loads(comment.removeprefix(MARK)), *names)))
-            if not isinstance(getattr(torch, note["dtype"], None), torch.dtype):
-                raise ValueError(f"the sparsa note names an unknown dtype {note['dtype']!r}")
-            return note | {"dtype": getattr(torch, note["dtype"])}
+    for comment in filter(is_note, comments):
+        try:
+            fields = json.loads(comment.removeprefix(_MARK))
+        except ValueError as error:
+            raise ValueError(f"the sparsa note is damaged ({error}): delete it to read the entries alone") from None
+        shape, name, dense_dim, blocksize = saved_fields(fields, "shape", "dtype", "dense_dim", "blocksize")
+        if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+            raise ValueError(f"the sparsa note names an unknown dtype {name!r}")
+        return Note(shape, dtype, dense_dim, blocksize, fields.get("entries", 0))
     return None
 
 
-def restored(A: SparseTensor, note: dict[str, Any] | None) -> SparseTensor:
+def restored(A: SparseTensor, note: Note | None) -> SparseTensor:
     """The inverse of `flattened`. Values that were edited since, and no longer fit the noted type, keep the file's."""
     if note is None:
         return A
-    values = A.values.to(note["dtype"])
+    values = A.values.to(note.dtype)
     if (values.to(A.dtype) == A.values).logical_or(A.values.isnan()).all():
         A = A.with_values(values)
-    return A.with_dense_dim(note["dense_dim"]).with_blocksize(note["blocksize"])
+    return A.with_dense_dim(note.dense_dim).with_blocksize(note.blocksize)

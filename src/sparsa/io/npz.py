@@ -1,5 +1,6 @@
 """SciPy's `.npz` format. Its arrays go through sparsa's own validation, so SciPy is not needed."""
 
+import io
 import math
 import zipfile
 from typing import BinaryIO
@@ -39,7 +40,7 @@ def _from_diagonals(data: np.ndarray, offsets: np.ndarray, shape: list[int]) -> 
 
 def read(file: BinaryIO) -> SparseTensor:
     """CSR, CSC, BSR, COO and DIA."""
-    with zipfile.ZipFile(file) as archive:
+    with zipfile.ZipFile(file if file.seekable() else io.BytesIO(file.read())) as archive:
         arrays = _Arrays(archive)
         layout, shape, data = arrays["format"].astype(str).item(), arrays["shape"].tolist(), arrays["data"]
         if layout == "coo":
@@ -51,7 +52,9 @@ def read(file: BinaryIO) -> SparseTensor:
         elif layout == "dia":
             A = _from_diagonals(data, arrays["offsets"], shape)
         elif layout in ("csr", "csc", "bsr"):
-            parts = arrays["indptr"], arrays["indices"], copied_values(data), [1] * (2 - len(shape)) + shape
+            indptr = arrays["indptr"]
+            used = slice(indptr[-1])  # SciPy allows spare room after the entries
+            parts = indptr, arrays["indices"][used], copied_values(data[used]), [1] * (2 - len(shape)) + shape
             A = (from_csc if layout == "csc" else from_csr)(*parts, blocksize=data.shape[1:] or None).reshape(shape)
         else:
             raise ValueError(f"unknown sparse format {layout!r}")

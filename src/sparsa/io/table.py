@@ -1,16 +1,29 @@
 """Lines of indices and values. NumPy parses the numbers, strictly; errors name the line."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import TextIO
 
 import numpy as np
 import torch
 
+from sparsa.io.note import is_note
 from sparsa.tensor import SparseTensor
 
 _CHUNK_CHARACTERS = 1 << 20
 _FORTRAN_EXPONENTS = str.maketrans("Dd", "ee")
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([EeDd][+-]?[0-9]{1,4})?")
 _KINDS = {"i": "an integer that fits 64 bits", "f": "a number", "c": "a complex number"}
+
+
+def whole_number(word: str) -> int | None:
+    """The exact value of `3`, `3.0` or `1e+05`, as R and NumPy write integers; `None` unless it fits int64."""
+    if not _DECIMAL.fullmatch(word):
+        return None
+    number = Decimal(word.translate(_FORTRAN_EXPONENTS))
+    return int(number) if -(2**63) <= number < 2**63 and number == int(number) else None
 
 
 class Table:
@@ -18,71 +31,114 @@ class Table:
 
     def __init__(self, file: TextIO, comment: str) -> None:
         self.file, self.comment, self.line = file, comment, 0
-        self.comments: list[str] = []
+        self.comments: list[str] = []  # those on lines of their own, before the entries
+        self._ahead: list[str] = []  # read, but not yet counted
 
     def error(self, cause: str, line: int | None = None) -> ValueError:
         return ValueError(f"line {line or max(self.line, 1)}: {cause}")
 
-    def next_line(self) -> str | None:
-        """The next line with more than a comment in it."""
-        while text := self.file.readline():
-            self.line += 1
-            content, _, comment = text.partition(self.comment)
-            if content.strip():
-                return content
-            self.comments.append(comment.strip())
-        return None
+    def cut_short(self, sign: str, line: int | None = None) -> ValueError:
+        return self.error(f"the file is cut short: {sign}. If you edited it, delete its 'sparsa' comment", line)
 
-    def _parse(self, lines: Iterable[str], dtype: np.dtype) -> np.ndarray:
-        return np.loadtxt(lines, dtype, comments=self.comment, ndmin=1)
+    def _check_end(self, last: str, line: int) -> None:
+        """`write` ends every line, so in its files an open one may have lost digits. Other writers leave one open."""
+        if last.strip() and not last.endswith(("\n", "\r")) and any(map(is_note, self.comments)):
+            raise self.cut_short("its last line has no end", line)
+
+    def _words(self, text: str) -> list[str]:
+        return text.partition(self.comment)[0].split()
 
     def _numbered(self, lines: list[str], first: int) -> Iterator[tuple[int, list[str]]]:
-        return ((n, words) for n, text in enumerate(lines, first) if (words := text.partition(self.comment)[0].split()))
+        return ((number, words) for number, text in enumerate(lines, first) if (words := self._words(text)))
 
-    def _diagnose(self, lines: list[str], first: int, columns: Sequence[type]) -> ValueError:
-        for number, words in self._numbered(lines, first):
-            if len(words) != len(columns):
-                return self.error(
-                    f"expected {len(columns)} columns, but found {len(words)}: {' '.join(words)[:80]!r}", number
-                )
-            for word, column in zip(words, map(np.dtype, columns)):
-                try:
-                    self._parse([word.translate(_FORTRAN_EXPONENTS)], column)
-                except ValueError:
-                    hint = ": write decimals with a point, not a comma, and no separators" if "," in word else ""
-                    return self.error(f"{word[:40]!r} is not {_KINDS[column.kind]}{hint}", number)
-        return self.error("the numbers from here on cannot be read", first)
+    def peek(self, count: int) -> list[list[str]]:
+        """The words of the next lines with more than a comment in them, which stay to be read."""
+        found = [words for _, words in self._numbered(self._ahead, 0)]
+        while len(found) < count and (text := self.file.readline().removeprefix("\ufeff")):
+            self._ahead.append(text)
+            if words := self._words(text):
+                found.append(words)
+            else:
+                self.comments.append(text.partition(self.comment)[2].strip())
+            self._check_end(text, self.line + len(self._ahead))
+        return found[:count]
+
+    def next_words(self) -> list[str]:
+        """The words of the next line with more than a comment in it; none at the end of the file."""
+        self.peek(1)
+        taken, words = next(self._numbered(self._ahead, 1), (len(self._ahead), []))
+        self.line, self._ahead = self.line + taken, self._ahead[taken:]
+        return words
+
+    def sizes(self, count: int) -> list[int]:
+        """The next line, as so many sizes."""
+        words = self.next_words()
+        if not words:
+            raise self.error("the file is cut short: it ends before its line of sizes")
+        sizes = [size for size in map(whole_number, words) if size is not None and size >= 0]
+        if not len(words) == len(sizes) == count:
+            raise self.error(
+                f"expected a line of {count} sizes, each from 0 to 2**63 - 1, not {' '.join(words)[:60]!r}"
+            )
+        return sizes
 
     def records(
-        self, sizes: Sequence[int], value_columns: Sequence[type], count: int | None, pending: str | None = None
+        self, sizes: Sequence[int], value_columns: Sequence[type], count: int | None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The remaining lines, after `pending`: indices from 0, and each column of values. There must be `count`."""
-        columns = [np.int64] * len(sizes) + list(value_columns)
-        dtype = np.dtype([("", column) for column in columns])
-        names, chunks, found = dtype.names or (), [np.empty(0, dtype)], 0
-        self.line -= pending is not None
-        lines = [pending] if pending else self.file.readlines(_CHUNK_CHARACTERS)
-        while lines:
-            first, self.line = self.line + 1, self.line + len(lines)
+        """The remaining lines: indices from 0, and each column of values. There must be `count`, if it is given."""
+        dtype = np.dtype([("", column) for column in (*[np.int64] * len(sizes), *value_columns)])
+        chunks, found = [np.empty(0, dtype)], 0
+        while lines := self._ahead + self.file.readlines(_CHUNK_CHARACTERS):
+            first, self.line, self._ahead = self.line + 1, self.line + len(lines), []
+            self._check_end(lines[-1], self.line)
             if next(self._numbered(lines, first), None):
-                chunk = self._chunk(lines, first, dtype, columns)
+                chunk = self._chunk(lines, first, dtype, is_pattern=not value_columns)
                 if fault := _first_fault(chunk, sizes, None if count is None else count - found, count):
                     raise self.error(fault[1], list(self._numbered(lines, first))[fault[0]][0])
                 chunks.append(chunk)
                 found += len(chunk)
-            lines = self.file.readlines(_CHUNK_CHARACTERS)
         if count is not None and found < count:
-            raise self.error(f"the file ends after {found} entries, but its header promises {count}")
-        arrays = [torch.from_numpy(np.concatenate([chunk[name] for chunk in chunks])) for name in names]
+            raise self.error(f"the file is cut short: it ends after {found} entries, but its header promises {count}")
+        arrays = [torch.from_numpy(np.concatenate([chunk[name] for chunk in chunks])) for name in dtype.names or ()]
         return torch.stack(arrays[: len(sizes)]) - 1 if sizes else torch.empty(0, found), arrays[len(sizes) :]
 
-    def _chunk(self, lines: list[str], first: int, dtype: np.dtype, columns: Sequence[type]) -> np.ndarray:
-        for attempt in (lines, (text.translate(_FORTRAN_EXPONENTS) for text in lines)):
-            try:
-                return self._parse(attempt, dtype)
-            except ValueError:
-                continue
-        raise self._diagnose(lines, first, columns)
+    def _chunk(self, lines: list[str], first: int, dtype: np.dtype, is_pattern: bool) -> np.ndarray:
+        with contextlib.suppress(ValueError):
+            return np.loadtxt(lines, dtype, comments=self.comment, ndmin=1)
+        rows = [(number, _respelled(words, dtype, is_pattern)) for number, words in self._numbered(lines, first)]
+        try:
+            return np.loadtxt([" ".join(words) for _, words in rows], dtype, comments=None, ndmin=1)
+        except ValueError:
+            for (number, words), (_, written) in zip(rows, self._numbered(lines, first)):
+                if cause := _why_unreadable(words, written, dtype, is_pattern):
+                    raise self.error(cause, number) from None
+            raise
+
+
+def _respelled(words: list[str], dtype: np.dtype, is_pattern: bool) -> list[str]:
+    """A line as NumPy takes it: integers as digits, exponents with `e`, and no value of 1 after a pattern's indices."""
+    if is_pattern and len(words) == len(dtype) + 1 and whole_number(words[-1]) == 1:
+        words = words[:-1]
+    words = [word.translate(_FORTRAN_EXPONENTS) for word in words]
+    for column, word in enumerate(words[: len(dtype)]):
+        if not word.isdecimal() and dtype[column].kind == "i" and (number := whole_number(word)) is not None:
+            words[column] = str(number)
+    return words
+
+
+def _why_unreadable(words: list[str], written: list[str], dtype: np.dtype, is_pattern: bool) -> str | None:
+    if len(words) != len(dtype):
+        hint = ": a pattern has no values but 1, so write 'real' in the banner" * (
+            is_pattern and len(words) > len(dtype)
+        )
+        return f"expected {len(dtype)} columns, but found {len(words)}: {' '.join(written)[:80]!r}{hint}"
+    for column, word in enumerate(words):
+        try:
+            np.loadtxt([word], dtype[column], comments=None)
+        except ValueError:
+            hint = ": write decimals with a point, not a comma, and no separators" * ("," in word)
+            return f"{written[column][:40]!r} is not {_KINDS[dtype[column].kind]}{hint}"
+    return None
 
 
 def _first_fault(
