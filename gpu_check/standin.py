@@ -8,7 +8,7 @@ forgets it.
 import contextlib
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 _listeners: list[list[str]] = []
+_prepared_modules: set[str] = set()
 
 # These touch only sizes and strides, so the CPU's kernels serve any device.
 _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex"
@@ -126,6 +127,8 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
         x = originals[id(host)][0]
         return x if (x.shape, x.stride()) == (host.shape, host.stride()) else _on_device(host, x)  # it was resized
 
+    if any(str(formal.type) == "Tensor" and not isinstance(x, Tensor) for formal, x in zip(op._schema.arguments, args)):
+        op = op.overloadpacket  # a number that torch had wrapped needs the overload for numbers
     args, kwargs = tree_map(lend, (args, kwargs))
     return tree_map(take_back, op(*args, **kwargs))
 
@@ -135,13 +138,37 @@ def _launch_in_place(executor: Any, args: tuple, kwargs: dict) -> tuple[tuple, d
     for x in tree_leaves((args, kwargs)):
         if isinstance(x, Tensor) and not _is_ours(x):
             raise ValueError(f"{executor.fn.__name__}: a pointer argument cannot be accessed from Triton (cpu tensor?)")
+    _prepared_modules.clear()
     return args, kwargs
+
+
+def _preparing_once(call: Callable) -> Callable:
+    """The interpreter patches the language anew for each call inside a kernel, which is most of its time."""
+
+    def quicker(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function.fn.__module__ in _prepared_modules:
+            return function.rewrite()(*args, **kwargs)
+        _prepared_modules.add(function.fn.__module__)
+        return call(function, *args, **kwargs)
+
+    return quicker
+
+
+def _widening(dot: Callable) -> Callable:
+    """The interpreter holds bfloat16 as integers, and would multiply those."""
+
+    def widened(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+        if a.dtype.is_bf16():
+            a, b = (type(x)((x.data.astype("uint32") << 16).view("float32"), rest[0].dtype) for x in (a, b))
+        return dot(builder, a, b, *rest)
+
+    return widened
 
 
 def install() -> torch.device:
     """Create the device, and send sparsa's work on it to the GPU's kernels. Call it before Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder
 
     from sparsa.kernels import backends
 
@@ -155,11 +182,12 @@ def install() -> torch.device:
     operators.impl("_copy_from", _copy)
     for op in [getattr(aten, name).default for name in _VIEWS.split()]:
         operators.impl(op, lambda *args, op=op: op.redispatch(_CPU, *args))
-    # Left alone, these reach the fallback in their `out` form, after torch has looked at their indices itself.
-    for op in (aten.index.Tensor,):
-        operators.impl(op, lambda *args, op=op: _run(op, *args))
+    # Left alone, this reaches the fallback in its `out` form, after torch has looked at the indices itself.
+    operators.impl(aten.index.Tensor, lambda *args: _run(aten.index.Tensor, *args))
     GridExecutor._init_args_hst = _launch_in_place
     GridExecutor._restore_args_dev = lambda *_: None
+    InterpretedFunction.__call__ = _preparing_once(InterpretedFunction.__call__)
+    InterpreterBuilder.create_dot = _widening(InterpreterBuilder.create_dot)
     if hasattr(backends, "BY_DEVICE"):
         backends.BY_DEVICE[NAME] = backends.BY_DEVICE["cuda"]
     else:
