@@ -1,8 +1,11 @@
-"""Kept plans, threads, and Numba's disk cache."""
+"""Kept plans and threads."""
 
+import ctypes
 import gc
-import os
-import shutil
+import signal
+import sys
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +15,7 @@ import torch
 from support import check, dense, run_python, skewed
 
 import sparsa
-
-PRODUCT = "import torch, sparsa; print((sparsa.eye(3) @ torch.ones(3, 2)).sum().item())"
+from sparsa.kernels.cpu import threads as cpu_threads
 
 
 @pytest.mark.parametrize("first_use", ["inference_mode", "grad", "vmap"])
@@ -69,6 +71,8 @@ def test_python_threads_share_a_pattern(threads):
 def test_thread_count_is_honoured_and_triton_is_not_imported():
     code = """
         import os, sys, torch, sparsa
+        from sparsa.kernels.cpu import threads
+        threads._quota = 3
         torch.set_num_threads(1)
         A, x = sparsa.eye(50_000), torch.ones(50_000, 16)
         sparsa.eye(2) @ x[:2]
@@ -83,19 +87,59 @@ def test_thread_count_is_honoured_and_triton_is_not_imported():
     assert run_python(code) == "1 0 3 2 False"
 
 
-def test_kernels_are_cached_until_any_source_changes(tmp_path):
-    shutil.copytree(Path(sparsa.__file__).parent, tmp_path / "sparsa", ignore=shutil.ignore_patterns("__pycache__"))
-    code = "from sparsa.kernels.cpu import ordering; import torch; print(ordering(torch.ones(1, 2).int()))"
-    logs = []
-    for edit in ("", "", "\n"):
-        with open(tmp_path / "sparsa/kernels/cpu/pointers.py", "a") as helper:
-            helper.write(edit)
-        logs.append(run_python(code, PYTHONPATH=str(tmp_path), NUMBA_DEBUG_CACHE="1", NUMBA_CACHE_DIR=None))
-    assert ["data saved" in log for log in logs] == [True, False, True]
+def test_without_gnu_openmp_several_threads_give_the_same_bits(threads, monkeypatch):
+    A, x = skewed(3000, 3000, 50_000), torch.randn(3000, 8, dtype=torch.float64)
+    threads(1)
+    expected = A @ x
+    monkeypatch.setattr(cpu_threads, "_parallel", None)
+    monkeypatch.setattr(cpu_threads, "_quota", 3)
+    threads(8)
+    assert cpu_threads.thread_count(100) == 3
+    with ThreadPoolExecutor(3) as callers:
+        assert all(callers.map(lambda _: torch.equal(A @ x, expected), range(30)))
+    meeting, met = threading.Barrier(3, timeout=30), []
+    _run_in_python(lambda: met.append(meeting.wait()), 3)
+    assert sorted(met) == [0, 1, 2]
 
 
-def test_runs_with_no_compiler_and_no_writable_folder(tmp_path):
-    shutil.copytree(Path(sparsa.__file__).parent, tmp_path / "sparsa", ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "sparsa/kernels/cpu/__pycache__").touch()  # a file in the folder's place stops root too
-    nowhere = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": None, "PATH": ""}
-    assert run_python(PRODUCT, PYTHONPATH=str(tmp_path), **nowhere) == "6.0"
+def _run_in_python(work, count):
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: work())
+    cpu_threads.run_on_threads(ctypes.cast(function, ctypes.c_void_p).value, 0, count)
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="sends a signal to one thread")
+def test_ctrl_c_waits_for_the_threads_that_are_in_a_kernel(monkeypatch):
+    monkeypatch.setattr(cpu_threads, "_parallel", None)
+    caller, meeting, done = threading.get_ident(), threading.Barrier(2, timeout=30), []
+
+    def work():
+        meeting.wait()
+        if threading.get_ident() != caller:
+            time.sleep(0.2)
+            signal.pthread_kill(caller, signal.SIGUSR1)
+            time.sleep(0.1)
+            done.append(True)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        _run_in_python(work, 2)
+    signal.signal(signal.SIGUSR1, before)
+    assert done
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, sys.maxsize),
+        ("0::/pod/app", {"pod/app/cpu.max": "800000 100000", "pod/cpu.max": "300000 100000"}, 3),
+        ("2:cpu,cpuacct:/docker/1", {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "10"}, 5),
+        ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, sys.maxsize),
+        (None, {}, sys.maxsize),
+    ],
+)  # fmt: skip
+def test_a_containers_limit_is_read(tmp_path, membership, files, quota):
+    for name, text in (files | ({"membership": membership} if membership else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_threads.cpu_quota(tmp_path / "membership", tmp_path) == quota

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsa.errors import warn_slow
+from sparsa.kernels.forks import no_fork
 
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _forced: str | None = None
@@ -18,7 +19,8 @@ _forced: str | None = None
 
 @functools.cache
 def _load(name: str) -> Any:
-    return importlib.import_module(f"sparsa.kernels.{name}")
+    with no_fork:
+        return importlib.import_module(f"sparsa.kernels.{name}")
 
 
 @functools.cache

@@ -1,35 +1,38 @@
 """Compiles kernels on first use, and caches them on disk."""
 
-import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import llvmlite
 import numba
-from numba import types
+
+from sparsa.kernels.cpu import disk_cache, lowering, native, processor
+from sparsa.kernels.forks import no_fork
+
+F = TypeVar("F", bound=Callable)
+
+# Machines that share a home folder share the cache, whatever their processors and packages.
+_TOOLS = processor.TRIPLE, processor.NAME, processor.FEATURES, numba.__version__, llvmlite.__version__
 
 
-@functools.cache
-def _source_digest() -> bytes:
-    """Numba's cache looks only at the file of the outermost function, so names carry the state of all of them."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
+def helper(function: F) -> F:
+    """Make a function callable from kernels."""
+    disk_cache.version(function.__module__)  # read now, as the source may be upgraded under a running process
+    lowering.inline(function)
+    return function
 
 
 def cache_name(body: Callable, kinds: tuple) -> str:
-    """A name for one specialisation of a kernel, which changes with the source."""
-    return (
-        f"{body.__name__}_{hashlib.sha256(_source_digest() + repr((body.__module__, kinds)).encode()).hexdigest()[:16]}"
-    )
+    """A name for one specialisation of a kernel, which changes with its source and with the processor."""
+    specialisation = disk_cache.digest(repr((body.__qualname__, kinds, _TOOLS)).encode())
+    return f"{body.__module__}-{disk_cache.version(body.__module__)}-{specialisation}"
 
 
-def compiled(run: Callable, name: str) -> Any:
-    """`run(words)` as a C function. The result has its `address`, and keeps its code alive."""
-    run.__qualname__ = run.__name__ = name  # a cache file each, so that processes never race for one
-    build = functools.partial(numba.cfunc, types.void(types.CPointer(types.int64)), error_model="numpy", _nrt=False)
-    try:
-        return build(cache=True)(run)
-    except RuntimeError as error:
-        if "cannot cache" not in str(error):
-            raise
-        return build()(run)  # no folder is writable
+def compiled(run: Callable, name: str) -> native.Function:
+    """`run(words)` as a C function."""
+    with no_fork:
+        code = disk_cache.read(name)
+        if code is None:
+            code = native.object_code(lowering.kernel_module(run))
+            disk_cache.write(name, code)
+        return native.load(code, lowering.ENTRY)

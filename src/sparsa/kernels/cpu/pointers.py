@@ -1,12 +1,18 @@
 """Raw memory for kernels: no bounds, no reference counts, and conversion to the accumulator type on the way."""
 
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.base import BaseContext
+from numba.core.typing.templates import AbstractTemplate, Signature, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+from sparsa.kernels.cpu.processor import CONVERTS_FLOAT16
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -20,7 +26,7 @@ ELEMENTS = {
     "int32": (I32, types.int64),
     "int64": (I64, types.int64),
     "bfloat16": (I16, types.float32),
-    "float16": (HALF, types.float32),
+    "float16": (HALF if CONVERTS_FLOAT16 else I16, types.float32),
     "float32": (FLOAT, types.float32),
     "float64": (DOUBLE, types.float64),
     "complex64": (FLOAT, types.complex64),
@@ -44,6 +50,38 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def _from_float16_bits(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
+    words, floats = shaped_like(I32, half.type), shaped_like(FLOAT, half.type)
+    word, bits = functools.partial(constant, words), builder.zext(half, words)
+    size = builder.and_(bits, word(0x7FFF))
+    # The exponent's bias goes from 15 to 127; that of infinity and NaN stays all ones.
+    bias = builder.select(builder.icmp_signed(">=", size, word(0x7C00)), word(224 << 23), word(112 << 23))
+    normal = builder.add(builder.shl(size, word(13)), bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, floats), constant(floats, 2.0**-24)), words)
+    magnitude = builder.select(builder.icmp_signed("<", size, word(0x400)), subnormal, normal)
+    return builder.bitcast(builder.or_(magnitude, builder.shl(builder.xor(bits, size), word(16))), floats)
+
+
+def _rounded_shift(builder: ir.IRBuilder, bits: ir.Value, places: int) -> ir.Value:
+    """`bits >> places`, rounded to nearest even."""
+    word = functools.partial(constant, bits.type)
+    odd = builder.and_(builder.lshr(bits, word(places)), word(1))
+    return builder.lshr(builder.add(bits, builder.add(odd, word((1 << places - 1) - 1))), word(places))
+
+
+def _to_float16_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    words = shaped_like(I32, value.type)
+    word, bits = functools.partial(constant, words), builder.bitcast(value, words)
+    size = builder.and_(bits, word(0x7FFFFFFF))
+    half = _rounded_shift(builder, builder.sub(size, word(112 << 23)), 13)
+    # The floats just above 0.5 are as far apart as float16's subnormals, so adding it does the rounding.
+    lifted = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), constant(value.type, 0.5)), words)
+    half = builder.select(builder.icmp_signed("<", size, word(113 << 23)), builder.sub(lifted, word(126 << 23)), half)
+    half = builder.select(builder.icmp_signed(">=", size, word(143 << 23)), word(0x7C00), half)
+    half = builder.select(builder.fcmp_unordered("uno", value, value), word(0x7E00), half)
+    return builder.trunc(builder.or_(half, builder.lshr(builder.xor(bits, size), word(16))), shaped_like(I16, words))
+
+
 class Pointer(types.Type):
     """The address of a tensor's elements. It supports `p[i]`, `p[i] = x` and `p + n`."""
 
@@ -62,7 +100,8 @@ class Pointer(types.Type):
             bits = builder.zext(value, shaped_like(I32, value.type))
             return builder.bitcast(builder.shl(bits, constant(bits.type, 16)), shaped_like(FLOAT, value.type))
         if self.element == "float16":
-            return builder.fpext(value, shaped_like(FLOAT, value.type))
+            floats = shaped_like(FLOAT, value.type)
+            return builder.fpext(value, floats) if CONVERTS_FLOAT16 else _from_float16_bits(builder, value)
         if self.dtype == types.int64 and self.stored != I64:
             extend = builder.zext if self.element in ("bool", "uint8") else builder.sext
             return extend(value, shaped_like(I64, value.type))
@@ -72,14 +111,11 @@ class Pointer(types.Type):
         """The inverse of `widen`, rounding to nearest even."""
         stored = shaped_like(self.stored, value.type)
         if self.element == "bfloat16":
-            bits = builder.bitcast(value, shaped_like(I32, value.type))
-            sixteen = constant(bits.type, 16)
-            odd = builder.and_(builder.lshr(bits, sixteen), constant(bits.type, 1))
-            rounded = builder.lshr(builder.add(bits, builder.add(odd, constant(bits.type, 0x7FFF))), sixteen)
+            rounded = _rounded_shift(builder, builder.bitcast(value, shaped_like(I32, value.type)), 16)
             is_nan = builder.fcmp_unordered("uno", value, value)
-            return builder.trunc(builder.select(is_nan, constant(bits.type, 0x7FC0), rounded), stored)
+            return builder.trunc(builder.select(is_nan, constant(rounded.type, 0x7FC0), rounded), stored)
         if self.element == "float16":
-            return builder.fptrunc(value, stored)
+            return builder.fptrunc(value, stored) if CONVERTS_FLOAT16 else _to_float16_bits(builder, value)
         if self.element == "bool":
             return builder.zext(builder.icmp_signed("!=", value, constant(value.type, 0)), stored)
         return value if stored == value.type else builder.trunc(value, stored)
@@ -91,52 +127,45 @@ class _PointerModel(models.PrimitiveModel):
         super().__init__(manager, pointer, pointer.stored.as_pointer())
 
 
-@intrinsic
-def _read(typing: Any, pointer: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = pointer.at(builder, *args)
-        if pointer.parts == 2:
-            address = builder.bitcast(address, context.get_value_type(pointer.dtype).as_pointer())
-        return pointer.widen(builder, builder.load(address))
+def _typed_as(symbol: Callable, signature: Callable[[Pointer], Signature]) -> None:
+    """Type an operator on a pointer and an integer. `overload` would compile a function for each kind of pointer."""
 
-    return pointer.dtype(pointer, types.int64), generate
+    @infer_global(symbol)
+    class Operator(AbstractTemplate):
+        def generic(self, args: tuple, kwargs: dict) -> Signature | None:
+            return signature(args[0]) if isinstance(args[0], Pointer) else None
 
 
-@intrinsic
-def _write(typing: Any, pointer: Any, offset: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        narrowed = args[2] if pointer.parts == 2 else pointer.narrow(builder, args[2])
-        builder.store(narrowed, builder.bitcast(pointer.at(builder, *args[:2]), narrowed.type.as_pointer()))
+_typed_as(operator.getitem, lambda pointer: pointer.dtype(pointer, types.int64))
+_typed_as(operator.setitem, lambda pointer: types.void(pointer, types.int64, pointer.dtype))
+_typed_as(operator.add, lambda pointer: pointer(pointer, types.int64))
 
-    return types.void(pointer, types.int64, pointer.dtype), generate
+
+@lower_builtin(operator.getitem, Pointer, types.int64)
+def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
+    pointer = signature.args[0]
+    address = pointer.at(builder, *args)
+    if pointer.parts == 2:
+        address = builder.bitcast(address, context.get_value_type(pointer.dtype).as_pointer())
+    return pointer.widen(builder, builder.load(address))
+
+
+@lower_builtin(operator.setitem, Pointer, types.int64, types.Any)
+def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> None:
+    pointer = signature.args[0]
+    narrowed = args[2] if pointer.parts == 2 else pointer.narrow(builder, args[2])
+    builder.store(narrowed, builder.bitcast(pointer.at(builder, *args[:2]), narrowed.type.as_pointer()))
+
+
+@lower_builtin(operator.add, Pointer, types.int64)
+def _advance(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
+    return args[0] if signature.args[0] == types.none else signature.args[0].at(builder, *args)
 
 
 @intrinsic
 def advance(typing: Any, pointer: Any, offset: Any) -> Any:
     """`pointer + offset`, where `None` stays `None`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return args[0] if pointer == types.none else pointer.at(builder, *args)
-
-    return pointer(pointer, types.int64), generate
-
-
-@overload(operator.getitem, strict=False)
-def _getitem(pointer: Any, offset: Any) -> Any:
-    if isinstance(pointer, Pointer):
-        return lambda pointer, offset: _read(pointer, offset)
-
-
-@overload(operator.setitem, strict=False)
-def _setitem(pointer: Any, offset: Any, value: Any) -> Any:
-    if isinstance(pointer, Pointer):
-        return lambda pointer, offset, value: _write(pointer, offset, value)
-
-
-@overload(operator.add, strict=False)
-def _add(pointer: Any, offset: Any) -> Any:
-    if isinstance(pointer, Pointer):
-        return lambda pointer, offset: advance(pointer, offset)
+    return pointer(pointer, types.int64), _advance
 
 
 @intrinsic

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 from torch import Tensor
 
-from sparsa.kernels.cpu.compiling import cache_name, compiled
+from sparsa.kernels.cpu.compiling import cache_name, compiled, helper
 from sparsa.kernels.cpu.pointers import I64, Pointer
 from sparsa.kernels.cpu.simd import Tile, Vector
 from sparsa.kernels.cpu.threads import run_on_threads, thread_count
@@ -45,11 +45,6 @@ _NOT_TENSORS = frozenset([Tile, Static, str, float, array.array, torch.dtype])
 def words(numbers: Iterable[int] | int) -> array.array:
     """A few int64 numbers, or so many zeros, for a kernel to read or write. It is quicker to make than a tensor."""
     return array.array("q", bytes(8 * numbers) if isinstance(numbers, int) else numbers)
-
-
-def helper(function: Callable) -> Any:
-    """Make a function callable from kernels."""
-    return register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
 
 
 def task_count(work: int) -> int:

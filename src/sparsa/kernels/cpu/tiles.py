@@ -4,15 +4,12 @@ import functools
 from typing import NamedTuple
 
 import torch
-from llvmlite import binding
-from numba.core import config
 
-from sparsa.kernels.cpu.runtime import helper
+from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.processor import REGISTER_BYTES
 from sparsa.kernels.cpu.simd import Tile
 from sparsa.kernels.memory import accumulator
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 TILE_REGISTERS = 8  # half of AVX2's registers, and enough independent sums to hide the latency of an addition
 
 
