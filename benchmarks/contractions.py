@@ -1,5 +1,6 @@
 """General contractions and vmap, against JAX and pydata/sparse."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,16 +12,16 @@ from benchmarks import inputs
 from benchmarks.harness import Contest, row
 
 
-def _tensors() -> Iterator[tuple[str, sparsa.SparseTensor]]:
-    for path in inputs.files("tensors/*.gz"):
-        T = sparsa.read(path).coalesce()
-        yield path.name.split(".")[0], T.with_values(torch.randn(T.nnz))
-    yield "uniform", sparsa.random((64, 1000, 1000), 0.005)
+@functools.cache
+def _tensors() -> dict[str, sparsa.SparseTensor]:
+    tensors = {path.name.split(".")[0]: sparsa.read(path).coalesce() for path in inputs.files("tensors/*.gz")}
+    tensors["uniform"] = sparsa.random((64, 1000, 1000), 0.005)
+    return {name: T.with_values(torch.randn(T.nnz)) for name, T in tensors.items() if T.nnz <= inputs.LARGEST}
 
 
 def _cases() -> Iterator[tuple[str, str, Callable, sparsa.SparseTensor, list[torch.Tensor]]]:
     """A label, the work as an equation, our call, and its operands."""
-    for name, T in _tensors():
+    for name, T in _tensors().items():
         i, j, k = T.shape
         yield f"{name}, two modes with a vector each", "ijk,j,k->i", None, T, [torch.randn(j), torch.randn(k)]
         yield f"{name}, MTTKRP", "ijk,jr,kr->ir", None, T, [torch.randn(j, 16), torch.randn(k, 16)]
@@ -35,7 +36,7 @@ def _cases() -> Iterator[tuple[str, str, Callable, sparsa.SparseTensor, list[tor
             )
         if i * (j + k) < 1e7:
             yield f"{name}, vmap of a product", "ijk,ikr->ijr", sparsa.vmap(torch.matmul), T, [torch.randn(i, k, 8)]
-    for name, matrix in inputs.suite("graphs", largest=7e5):
+    for name, matrix in inputs.suite("graphs", largest=2.5e5):
         numbers = ((0,), (1,)), ((), ())
         A = inputs.ours(matrix, "cpu")
         yield (
@@ -109,7 +110,7 @@ def against_pydata(device: str) -> Iterator[Contest]:
 
 @row("A plain product as dot_general or einsum, against @", 0.9, 0.9)
 def plain(device: str) -> Iterator[Contest]:
-    for name, matrix in inputs.suite("graphs", largest=2e6):
+    for name, matrix in inputs.suite("graphs", largest=7e5):
         A, x = inputs.ours(matrix, device), torch.randn(matrix.shape[1], 64, device=device)
         yield Contest(
             f"{name}, dot_general", lambda: sparsa.dot_general(A, x, (((1,), (0,)), ((), ()))), {"@": lambda: A @ x}

@@ -1,6 +1,7 @@
 """The suite: real graphs, matrices and pruned weights from `SPARSA_DATA`, and seeded generated graphs."""
 
 import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from sparsa.kernels import memory
 
 DATA = Path(os.environ["SPARSA_DATA"]) if os.environ.get("SPARSA_DATA") else None
 SEED = int(os.environ.get("SPARSA_SEED", "0"))
+LARGEST = math.inf  # entries; the command line lowers it for a quick run
 
 
 def files(pattern: str) -> list[Path]:
@@ -68,6 +70,7 @@ def _named(name: str | Path) -> scipy.sparse.csr_array:
 
 def suite(*folders: str, largest: float = 5e6) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
     """CSR matrices with random float32 values, of up to `largest` entries."""
+    largest = min(largest, LARGEST)
     for path in (path for folder in folders or ("graphs", "matrices", "pruned") for path in files(folder + "/*")):
         if _named(path).nnz <= largest:
             yield path.name.split(".mtx")[0].removesuffix(".npz").removesuffix(".smtx"), _named(path)
@@ -107,5 +110,10 @@ def wide_indices() -> Any:
 
 
 def fresh(*tensors: sparsa.SparseTensor) -> tuple[sparsa.SparseTensor, ...]:
-    """The same tensors on patterns that have no plans yet."""
-    return tuple(sparsa.from_coo(A.indices, A.values, A.shape, blocksize=A.blocksize) for A in tensors)
+    """The same tensors on new patterns. A sorted matrix comes with its row pointers, as the peers' do."""
+    return tuple(
+        sparsa.from_csr(*A.csr()[:2], A.values, A.shape)
+        if A.sparse_dim == 2 and A.is_coalesced and not A.blocksize
+        else sparsa.from_coo(A.indices, A.values, A.shape, blocksize=A.blocksize)
+        for A in tensors
+    )

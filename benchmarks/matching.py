@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from benchmarks import inputs
 from benchmarks.harness import Contest, row
 
 
@@ -49,4 +50,4 @@ def small(device: str) -> Iterator[Contest]:
 
 @row("Graph matching at 100 nodes, against pygmtools", 10)
 def large(device: str) -> Iterator[Contest]:
-    return _contests(100, device)
+    return _contests(100, device) if inputs.LARGEST > 3e5 else iter(())

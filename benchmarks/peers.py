@@ -12,6 +12,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from benchmarks import threads
+
 Peers = dict[str, Callable[[], Any]]
 pointer, ref = ctypes.c_void_p, ctypes.byref
 
@@ -32,6 +34,18 @@ def each(layouts: dict[str, Any], call: Callable, suffix: str = "") -> Peers:
     return {name + suffix: functools.partial(call, matrix) for name, matrix in layouts.items()}
 
 
+def torch_products(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
+    layouts = torch_layouts(matrix, x.device.type)
+    return each(layouts, lambda A: A @ x) | each(layouts, lambda A: torch.sparse.mm(A, x, "sum"), " sum")
+
+
+def compiled(function: Callable, *operands: Tensor) -> Callable:
+    """`torch.compile(function)`, with one compilation for all lengths of `operands`. Their widths stay constants."""
+    for x in operands:
+        torch._dynamo.mark_dynamic(x, 1 if x.ndim == 2 and not x.is_floating_point() else 0)  # PyG's `edge_index`
+    return torch.compile(function)
+
+
 def gradients(out: Tensor, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
     """The result and the gradients, with those of sparse leaves as their values."""
     return out, *(g if g.layout == torch.strided else g.values() for g in torch.autograd.grad(out, inputs, grad))
@@ -46,11 +60,32 @@ class _Description(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int) for name in ("type", "mode", "diag")]
 
 
-def _mkl(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
+@functools.cache
+def _mkl_library() -> ctypes.CDLL | None:
     paths = glob.glob(sys.prefix + "/lib/libmkl_rt.so*")
     if not paths:
+        return None
+    library = ctypes.CDLL(paths[0])
+    threads.SETTERS.append(library.MKL_Set_Num_Threads)
+    return library
+
+
+def describe_mkl() -> str:
+    """Its version, and the kernels that it chose."""
+    if not (mkl := _mkl_library()):
+        return "MKL is not installed, and is missing from the peers."
+
+    class Version(ctypes.Structure):
+        _fields_ = [("numbers", ctypes.c_int * 4), ("texts", ctypes.c_char_p * 4)]
+
+    mkl.MKL_Get_Version(ref(version := Version()))
+    return f"MKL {version.numbers[0]}, with its kernels for {version.texts[2].decode()}."
+
+
+def _mkl(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
+    if not (mkl := _mkl_library()):
         return {}
-    mkl, handle, real = ctypes.CDLL(paths[0]), pointer(), ctypes.c_float
+    handle, real = pointer(), ctypes.c_float
     general, plain, row_major, indptr = _Description(20, 40, 50), 10, 101, matrix.indptr.ctypes.data
     arrays = map(pointer, (indptr, indptr + 4, matrix.indices.ctypes.data, matrix.data.ctypes.data))
     _succeed(mkl.mkl_sparse_s_create_csr(ref(handle), 0, *map(int, matrix.shape), *arrays))
@@ -61,24 +96,15 @@ def _mkl(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
     _succeed(mkl.mkl_sparse_optimize(handle))
     one, zero, source, shape = real(1), real(0), pointer(x.data_ptr()), (matrix.shape[0], *x.shape[1:])
 
+    width = shape[-1]
+
     def product() -> Tensor:
-        out = torch.empty(shape)
+        target = pointer((out := torch.empty(shape)).data_ptr())
         if len(shape) == 1:
-            mkl.mkl_sparse_s_mv(plain, one, handle, general, source, zero, pointer(out.data_ptr()))
+            _succeed(mkl.mkl_sparse_s_mv(plain, one, handle, general, source, zero, target))
         else:
-            mkl.mkl_sparse_s_mm(
-                plain,
-                one,
-                handle,
-                general,
-                row_major,
-                source,
-                shape[1],
-                shape[1],
-                zero,
-                pointer(out.data_ptr()),
-                shape[1],
-            )
+            operands = source, width, width, zero, target, width
+            _succeed(mkl.mkl_sparse_s_mm(plain, one, handle, general, row_major, *operands))
         return out
 
     weakref.finalize(product, mkl.mkl_sparse_destroy, handle)
@@ -126,7 +152,7 @@ def graphblas() -> Any:
     import graphblas
 
     graphblas.init("suitesparse", blocking=True)
-    graphblas.ss.config["nthreads"] = torch.get_num_threads()
+    threads.SETTERS.append(functools.partial(graphblas.ss.config.__setitem__, "nthreads"))
     return graphblas
 
 

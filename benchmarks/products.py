@@ -1,6 +1,6 @@
 """Sparse × dense and the sampled product."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,39 +10,28 @@ from benchmarks import inputs, peers
 from benchmarks.harness import Contest, row
 from benchmarks.peers import each, gradients
 
-WIDTHS = 16, 37, 64, 128, 256
+WIDTHS = 16, 37, 64, 128
 
 
 def at_widths(device: str, count: int, largest: float = 5e6) -> Iterator[tuple[str, object, int]]:
-    """Each matrix of the suite at `count` widths, in rotation."""
+    """Each matrix of the suite at `count` widths, in rotation. On a CPU the largest get one."""
     for number, (name, matrix) in enumerate(inputs.suite(largest=1e8 if device == "cuda" else largest)):
-        for step in range(count if matrix.nnz < 1e7 else min(count, 2)):
-            width = WIDTHS[(number + 2 * step) % len(WIDTHS)]
-            yield f"{name} × {width}", matrix, width
+        widths = [WIDTHS[(number + step) % len(WIDTHS)] for step in range(count)]
+        if device == "cpu" and matrix.nnz > 1.5e6:
+            widths = [64 if matrix.nnz < 1e7 else 16]
+        yield from ((f"{name} × {width}", matrix, width) for width in widths)
 
 
-def torch_products(matrix: object, x: Tensor) -> peers.Peers:
-    layouts = peers.torch_layouts(matrix, x.device.type)
-    return each(layouts, lambda A: A @ x) | each(layouts, lambda A: torch.sparse.mm(A, x, "sum"), " sum")
-
-
-@row("A @ X, against torch.sparse", 1.8, 2, covers="matmul")
-def against_torch(device: str) -> Iterator[Contest]:
-    for label, matrix, width in at_widths(device, 5, 3e7):
+@row("A @ X", 2, 1.3, covers="matmul", headline=True)
+def product(device: str) -> Iterator[Contest]:
+    for label, matrix, width in at_widths(device, 3, 3e7):
         A, x = inputs.ours(matrix, device), torch.randn(matrix.shape[1], width, device=device)
-        yield Contest(label, lambda: A @ x, torch_products(matrix, x))
+        yield Contest(label, lambda: A @ x, peers.vendor(matrix, x) | peers.torch_products(matrix, x))
 
 
-@row("A @ X, against MKL or cuSPARSE with a kept plan", 1.25, 1.3)
-def against_vendor(device: str) -> Iterator[Contest]:
-    for label, matrix, width in at_widths(device, 5, 3e7):
-        A, x = inputs.ours(matrix, device), torch.randn(matrix.shape[1], width, device=device)
-        yield Contest(label, lambda: A @ x, peers.vendor(matrix, x))
-
-
-@row("sddmm", 2.3, 2, covers="sddmm")
+@row("sddmm", 2.3, 2, covers="sddmm", headline=True)
 def sampled(device: str) -> Iterator[Contest]:
-    for label, matrix, width in at_widths(device, 3):
+    for label, matrix, width in at_widths(device, 2):
         A, (x, y) = inputs.ours(matrix, device), (torch.randn(size, width, device=device) for size in matrix.shape)
         y = y.T
         rivals = each(
@@ -62,9 +51,9 @@ def _operands(shape: tuple[int, int], width: int, device: str) -> tuple[Tensor, 
     return torch.randn(shape[1], width, device=device, requires_grad=True), torch.randn(shape[0], width, device=device)
 
 
-@row("A @ X, forward and both gradients", 8, 4)
+@row("A @ X, forward and both gradients", 8, 4, headline=True)
 def training(device: str) -> Iterator[Contest]:
-    for label, matrix, width in at_widths(device, 2):
+    for label, matrix, width in at_widths(device, 1):
         A, (x, grad) = inputs.ours(matrix, device).requires_grad_(), _operands(matrix.shape, width, device)
         yield Contest(
             label,
@@ -73,7 +62,23 @@ def training(device: str) -> Iterator[Contest]:
         )
 
 
-@row("Matrix × vector", 1, 1)
+@row("The same, against a backward written by hand on a kept transpose")
+def by_hand(device: str) -> Iterator[Contest]:
+    """torch's autograd transposes the matrix on each step, where we keep the order. Here torch keeps it too."""
+    for label, matrix, width in at_widths(device, 1, 1.1e6):
+        A, (x, grad) = inputs.ours(matrix, device).requires_grad_(), _operands(matrix.shape, width, device)
+        S, T, plain = peers.torch_csr(matrix, device), peers.torch_csr(matrix.T.tocsr(), device), x.detach()
+        order = A.indices[1].argsort(stable=True).int()
+
+        def step(multiply: Callable) -> tuple:
+            torch.index_select(S.values(), 0, order, out=T.values())  # training changes the values
+            return multiply(S, plain), torch.sparse.sampled_addmm(S, grad, plain.T, beta=0).values(), multiply(T, grad)
+
+        spellings = {"torch": torch.matmul, "torch sum": lambda S, x: torch.sparse.mm(S, x, "sum")}
+        yield Contest(label, lambda: gradients(A @ x, [A.values, x], grad), each(spellings, step))
+
+
+@row("Matrix × vector", 1.1, 1, headline=True)
 def vector(device: str) -> Iterator[Contest]:
     for name, matrix in inputs.suite(largest=3e7):
         A, x = inputs.ours(matrix, device), torch.randn(matrix.shape[1], device=device)
@@ -91,9 +96,9 @@ def scatter_product(indices: Tensor, values: Tensor, x: Tensor, rows: int) -> Te
     return scatter(values[:, None] * x.index_select(0, indices[1]), indices[0], 0, rows)
 
 
-@row("A new pattern each step: build, forward, backward", 3, 1.5, covers="from_coo")
+@row("A new pattern each step: build, forward, backward", 3, 1.5, covers="from_coo", headline=True)
 def new_pattern(device: str) -> Iterator[Contest]:
-    for label, matrix, width in at_widths(device, 1, 2e6):
+    for label, matrix, width in at_widths(device, 1, 7e5):
         (indices, values), (x, grad), shape = (
             inputs.shuffled(matrix, device),
             _operands(matrix.shape, width, device),
@@ -105,27 +110,52 @@ def new_pattern(device: str) -> Iterator[Contest]:
             A = torch.sparse_coo_tensor(indices, values.detach(), shape).coalesce().to_sparse_csr().requires_grad_()
             return gradients(torch.sparse.mm(A, x, *reduce), [A, x], grad)
 
+        def in_given_order(result: tuple) -> tuple:
+            ranks = (indices[0] * shape[1] + indices[1]).argsort().argsort()
+            return result[0], result[1][ranks], result[2]
+
         rivals = {"PyG": lambda: gradients(scatter_product(indices, values, x, shape[0]), [values, x], grad)}
         rivals |= {"torch csr": through_csr, "torch csr sum": lambda: through_csr("sum")}
-        yield Contest(label, lambda: gradients(sparsa.from_coo(indices, values, shape) @ x, [values, x], grad), rivals)
+        yield Contest(
+            label,
+            lambda: gradients(sparsa.from_coo(indices, values, shape) @ x, [values, x], grad),
+            rivals,
+            comparable={"torch": in_given_order},
+        )
 
 
-@row("Ragged batches, forward and backward", 3, 2)
+def _padded(items: list[sparsa.SparseTensor], x: Tensor, grad: Tensor) -> tuple[Callable, Callable]:
+    """A step on the items as a padded dense batch, and what takes the padding from its results."""
+    batch, sizes = sparsa.stack(items, pad=True), torch.tensor([len(item) for item in items], device=x.device)
+    dense, is_node = batch.to_dense(), torch.arange(batch.shape[1], device=x.device) < sizes[:, None]
+    features, weights = (x.new_zeros(*is_node.shape, x.shape[1]).index_put((is_node,), t.detach()) for t in (x, grad))
+    leaves = [dense.requires_grad_(), features.requires_grad_()]
+    return (
+        lambda: gradients(dense @ features, leaves, weights),
+        lambda result: (result[0][is_node], result[1][tuple(batch.indices)], result[2][is_node]),
+    )
+
+
+@row("Ragged batches, forward and backward", again=(3, 2), headline=True)
 def ragged(device: str) -> Iterator[Contest]:
     for name, graphs in inputs.graph_sets():
         for count, width in ((32, 64), (128, 37), (512, 128)):
+            if sum(edges.shape[1] for edges, _ in graphs[:count]) > inputs.LARGEST:
+                continue
             items = [
-                sparsa.from_coo(edges, torch.randn(edges.shape[1]), (n, n)).to(device) for edges, n in graphs[:count]
+                sparsa.from_coo(edges, torch.randn(edges.shape[1]), (n, n)).coalesce().to(device)
+                for edges, n in graphs[:count]
             ]
-            A = sparsa.block_diag(items).requires_grad_()
+            A, comparable = sparsa.block_diag(items).requires_grad_(), {}
             (x, grad), indices = _operands(A.shape, width, device), A.indices
             rivals = _training(peers.torch_layouts(A.to_scipy(), device), x, grad)
             rivals["PyG"] = lambda: gradients(scatter_product(indices, A.values, x, len(x)), [A.values, x], grad)
-            padded = sparsa.stack(items, pad=True)
-            if padded.shape.numel() < 2e8:
-                dense = padded.to_dense().requires_grad_()
-                features, weights = (torch.randn(*dense.shape[:2], width, device=device) for _ in range(2))
-                rivals["dense bmm"] = lambda: gradients(dense @ features.requires_grad_(), [dense, features], weights)
+            if len(items) * max(map(len, items)) ** 2 < 300 * A.nnz:  # with more padding it is far behind
+                rivals["dense bmm"], comparable["dense bmm"] = _padded(items, x, grad)
             yield Contest(
-                f"{name}, {len(items)} graphs × {width}", lambda: gradients(A @ x, [A.values, x], grad), rivals
+                f"{name}, {len(items)} graphs × {width}",
+                lambda A: gradients(A @ x, [A.values, x], grad),
+                rivals,
+                lambda: inputs.fresh(A),
+                comparable,
             )

@@ -6,40 +6,49 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
 DOCS = Path(__file__).parent.parent / "docs"
-HEADLINES = [
-    "A @ X, against torch.sparse",
-    "A @ X, against MKL or cuSPARSE with a kept plan",
-    "A @ X, forward and both gradients",
-    "Matrix × vector",
-    "sddmm",
-    "A new pattern each step: build, forward, backward",
-    "Attention, forward and backward, against compiled PyG",
-    "90%-sparse weights, against dense matmul",
-    "First product of two patterns",
-    "The same patterns again",
-    "Dense to sparse",
-    "Contractions and vmap, against jitted JAX",
-]
+FASTER, SLOWER = "#2f6fa8", "#c2452d"
 
 
-def chart(results: dict) -> None:
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "sparsa"})
-    figure = Figure((8.5, 4.2), layout="constrained")
-    axes, ratios = figure.subplots(), [results[name]["mean"] for name in HEADLINES]
-    names = [name.replace(" or cuSPARSE", "").replace("The same patterns", "That product") for name in HEADLINES]
-    bars = axes.barh(
-        names, [ratio - 1 for ratio in ratios], left=1, color=["#1f5f99" if r >= 1 else "#b5482a" for r in ratios]
-    )
-    axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=3)
-    axes.set(xscale="log", xlim=(0.4, 40), xlabel="The fastest peer's time over sparsa's (two CPU cores)")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5×", "1×", "2×", "5×", "10×", "20×"])
+def _colour(ratio: float) -> str:
+    return FASTER if ratio >= 1 else SLOWER
+
+
+def chart(results: dict) -> Figure:
+    """The headline rows and every row that loses, by their means, each with its worst case."""
+    shown = {name: row for name, row in results.items() if row.get("headline") or row["mean"] < 1}
+    names = sorted(shown, key=lambda name: -shown[name]["mean"])
+    means, worst = ([shown[name][figure] for name in names] for figure in ("mean", "worst"))
+    figure = Figure((9, 1.3 + 0.24 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    axes.barh(names, [mean - 1 for mean in means], 0.66, left=1, color=[_colour(mean) for mean in means])
+    axes.hlines(names, worst, means, color="black", linewidth=0.8)
+    axes.scatter(worst, names, 26, [_colour(ratio) for ratio in worst], edgecolors="white", linewidths=0.8, zorder=3)
+    for title, ratios, place in (("mean", means, 1.1), ("worst", worst, 1.21)):
+        options = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
+        axes.text(place, -1, title, **options)
+        for line, ratio in enumerate(ratios):
+            axes.text(place, line, f"{ratio:.{2 if ratio < 10 else 1}f}×", color=_colour(ratio), **options)
+    reach = 1.25 * max(*means, 1 / max(min(worst), 0.01))  # as far to the left as to the right
+    axes.set(xscale="log", xlim=(1 / reach, reach), ylim=(len(names) - 0.4, -0.6))
+    ticks = [tick for tick in (0.03, 0.1, 0.3, 1, 3, 10, 30) if 1 / reach < tick < reach]
+    axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
+    axes.set_xlabel("The fastest peer's time over sparsa's")
     axes.minorticks_off()
+    axes.grid(axis="x", color="0.9")
+    axes.set_axisbelow(True)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "headline.svg", metadata={"Date": None, "Creator": None})
+    keys = {
+        "sparsa is slower": Patch(color=SLOWER),
+        "sparsa is faster": Patch(color=FASTER),
+        "bar: geometric mean; dot: worst case": Line2D([], [], color="black", linewidth=0.8, marker="o", markersize=4),
+    }
+    figure.legend(keys.values(), keys, loc="outside upper center", ncols=3, frameon=False)
+    return figure
 
 
 def table(results: dict) -> str:
@@ -56,5 +65,6 @@ def table(results: dict) -> str:
 
 if __name__ == "__main__":
     results, page = json.loads((DOCS / "results.json").read_text()), DOCS / "performance.md"
-    chart(results)
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "sparsa"})
+    chart(results).savefig(DOCS / "headline.svg", metadata={"Date": None, "Creator": None})
     page.write_text(re.sub(r"^\| Work \| Target .*\n(\|.*\n)+", lambda _: table(results), page.read_text(), flags=re.M))

@@ -1,6 +1,7 @@
 """Sparse × sparse, and diagonals of products."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 
 import numpy as np
 import scipy.sparse
@@ -13,7 +14,7 @@ from benchmarks.harness import Contest, row
 
 def _pairs(device: str, most_work: float) -> Iterator[tuple[str, scipy.sparse.csr_array, scipy.sparse.csr_array]]:
     """Each matrix with itself, or with its transpose, if that takes at most so many multiplications."""
-    for name, left in inputs.suite("graphs", "matrices"):
+    for name, left in inputs.suite("graphs", "matrices", largest=2e6):
         right = left if left.shape[0] == left.shape[1] else left.T.tocsr()
         if np.diff(right.indptr)[left.indices].sum() <= most_work:
             yield name, left, right
@@ -38,25 +39,16 @@ def _products(left: scipy.sparse.csr_array, right: scipy.sparse.csr_array, devic
     return rivals
 
 
-def _plain(device: str, prepare: Callable) -> Iterator[Contest]:
-    for name, left, right in _pairs(device, 1e8):
+@row("Sparse × sparse", 1.5, 1, covers="spspmm", again=(4, 2), headline=True)
+def plain(device: str) -> Iterator[Contest]:
+    for name, left, right in _pairs(device, 4e7):
         pair = inputs.ours(left, device), inputs.ours(right, device)
-        yield Contest(name, torch.matmul, _products(left, right, device), lambda: prepare(*pair))
+        yield Contest(name, operator.matmul, _products(left, right, device), lambda: inputs.fresh(*pair))
 
 
-@row("First product of two patterns", 1.5, 1, covers="spspmm")
-def first(device: str) -> Iterator[Contest]:
-    return _plain(device, inputs.fresh)
-
-
-@row("The same patterns again", 4, 2)
-def again(device: str) -> Iterator[Contest]:
-    return _plain(device, lambda *pair: pair)
-
-
-@row("Masked product", 1.5, 3)
+@row("Masked product", 1.5, 3, again=(1.5, 3))
 def masked(device: str) -> Iterator[Contest]:
-    for name, left, right in _pairs(device, 1e9):
+    for name, left, right in _pairs(device, 1e8):
         if left is not right:
             continue
         A = inputs.ours(left, device)
@@ -68,12 +60,12 @@ def masked(device: str) -> Iterator[Contest]:
             G, by_columns = (peers.graphblas().io.from_scipy_sparse(matrix) for matrix in (left, left.T.tocsr()))
             rivals = {"GraphBLAS": lambda: peers.sorted_graphblas(G.mxm(G), mask=G.S)}
             rivals["GraphBLAS dot"] = lambda: peers.sorted_graphblas(G.mxm(by_columns.T), mask=G.S)
-        yield Contest(name, lambda: sparsa.spspmm(A, A, A), rivals)
+        yield Contest(name, lambda A: sparsa.spspmm(A, A, A), rivals, lambda: inputs.fresh(A))
 
 
-@row("bspspmm with 8 channels, against a loop", 8, 4, covers="bspspmm")
+@row("bspspmm with 8 channels, against a loop", 8, 4, covers="bspspmm", again=(8, 4))
 def channels(device: str) -> Iterator[Contest]:
-    for name, left, right in _pairs(device, 4e7):
+    for name, left, right in _pairs(device, 3e6):
         A, B = (
             S.with_values(S.values[:, None].repeat(1, 8))
             for S in (inputs.ours(left, device), inputs.ours(right, device))
@@ -82,25 +74,29 @@ def channels(device: str) -> Iterator[Contest]:
             peer: lambda call=call: [call() for _ in range(8)][-1]
             for peer, call in _products(left, right, device).items()
         }
-        yield Contest(name, lambda: sparsa.bspspmm(A, B)[..., 7], rivals)
+        yield Contest(name, sparsa.bspspmm, rivals, lambda: inputs.fresh(A, B), {"ours": lambda C: C[..., 7]})
 
 
-@row("matmul_diag and bilinear_diag", 5, 3, covers="matmul_diag bilinear_diag")
+@row("matmul_diag and bilinear_diag", 5, 3, covers="matmul_diag bilinear_diag", again=(5, 3))
 def diagonals(device: str) -> Iterator[Contest]:
-    for name, matrix in inputs.suite("graphs", "matrices", largest=1.1e6):
+    for name, matrix in inputs.suite("graphs", "matrices", largest=4e5):
         A, layouts = inputs.ours(matrix, device), peers.torch_layouts(matrix, device, coo=True)
         (rows, cols), values, (n, m), coo = A.indices, A.values, matrix.shape, layouts["torch coo"]
-        B, flipped = A.T.coalesce(), coo.clone()
-        yield Contest(
-            f"{name}, sparse × sparse",
-            lambda: sparsa.matmul_diag(A, B),
-            {"torch": lambda: (coo * flipped).sum(1).to_dense()},
-        )
-        if max(n, m) <= 5000:
+        other_coo, other = coo.clone(), matrix.copy()
+
+        def prepare() -> tuple:
+            """Like the peers, we get the second operand by columns."""
+            left, right = inputs.fresh(A, A)
+            return left, right.T
+
+        rivals = {"torch": lambda: (coo * other_coo).sum(1).to_dense()}
+        rivals |= {"SciPy": lambda: matrix.multiply(other).sum(1)} if device == "cpu" else {}
+        yield Contest(f"{name}, sparse × sparse", sparsa.matmul_diag, rivals, prepare)
+        if max(n, m) <= 3500:
             X, D = torch.randn(m, n, device=device), torch.randn(m, m, device=device)
             gathered = {"torch gather": lambda: values.new_zeros(n).index_add_(0, rows, values * X[cols, rows])}
-            yield Contest(f"{name}, sparse × dense", lambda: sparsa.matmul_diag(A, X), gathered)
+            yield Contest(f"{name}, sparse × dense", lambda A, _: sparsa.matmul_diag(A, X), gathered, prepare)
             composed = peers.each(
                 layouts, lambda S: values.new_zeros(n).index_add_(0, rows, values * (S @ D)[rows, cols])
             )
-            yield Contest(f"{name}, bilinear", lambda: sparsa.bilinear_diag(A, D, B), composed)
+            yield Contest(f"{name}, bilinear", lambda A, B: sparsa.bilinear_diag(A, D, B), composed, prepare)

@@ -1,7 +1,9 @@
 """Conversions, sums, selections, reductions and files."""
 
+import math
+import operator
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,8 @@ DENSE = {
 
 def _dense_cases(device: str) -> Iterator[tuple[str, sparsa.SparseTensor]]:
     for label, (shape, dense_dim, block, density) in DENSE.items():
-        yield label, sparsa.random(shape, density, dense_dim=dense_dim, blocksize=block, device=device)
+        if math.prod(shape) * density <= inputs.LARGEST:
+            yield label, sparsa.random(shape, density, dense_dim=dense_dim, blocksize=block, device=device)
 
 
 @row("Dense to sparse", 6, 3, covers="from_dense")
@@ -42,7 +45,7 @@ def from_dense(device: str) -> Iterator[Contest]:
         )
         if A.sparse_dim == 2 and not block:
             rivals["torch csr"] = lambda: x.to_sparse_csr(dense_dim)
-        if A.ndim == 2 and device == "cpu":
+        if A.ndim == 2 and device == "cpu" and x.numel() < 2e6:  # beyond that it is far behind
             rivals["SciPy"] = lambda: (
                 scipy.sparse.bsr_array(x.numpy(), blocksize=block) if block else scipy.sparse.coo_array(x.numpy())
             )
@@ -64,85 +67,98 @@ def to_dense(device: str) -> Iterator[Contest]:
 
 @row("Unsorted COO to sorted, unique CSR", 2, 1.5, covers="csr coalesce")
 def sort(device: str) -> Iterator[Contest]:
-    for name, matrix in inputs.suite("graphs", "matrices"):
+    for name, matrix in inputs.suite("graphs", "matrices", largest=2e6):
         (indices, values), shape = inputs.shuffled(matrix, device), matrix.shape
         indices, values = torch.cat([indices, indices[:, ::10]], 1), torch.cat([values, values[::10]])
         rivals = {"torch": lambda: torch.sparse_coo_tensor(indices, values, shape).coalesce().to_sparse_csr()}
         if device == "cpu":
             arrays = values.numpy(), tuple(indices.int().numpy())
             rivals["SciPy"] = lambda: scipy.sparse.coo_array(arrays, shape).tocsr()
-        yield Contest(
-            name, lambda: sparsa.from_coo(indices, values, shape).csr(), rivals,
-            comparable=lambda S: (S.crow_indices(), S.col_indices(), S.values()),
-        )  # fmt: skip
+        comparable = {
+            "torch": lambda S: (S.crow_indices(), S.col_indices(), S.values()),
+            "SciPy": lambda S: (S.indptr, S.indices, S.data),
+        }
+        yield Contest(name, lambda: sparsa.from_coo(indices, values, shape).csr(), rivals, comparable=comparable)
 
 
 def _layouts(matrix: scipy.sparse.csr_array, device: str) -> dict:
     return peers.torch_layouts(matrix, device, coo=True) | ({"SciPy": matrix} if device == "cpu" else {})
 
 
-def _sums(device: str, prepare: Callable) -> Iterator[Contest]:
-    for name, matrix in inputs.suite("graphs", "matrices"):
+@row("Sum of two patterns", 1.5, 1.5, covers="add", again=(1.5, 1.5), headline=True)
+def sums(device: str) -> Iterator[Contest]:
+    for name, matrix in inputs.suite("graphs", "matrices", largest=2e6):
         other = matrix[np.roll(np.arange(matrix.shape[0]), 1)]
         pair, theirs = (inputs.ours(matrix, device), inputs.ours(other, device)), _layouts(other, device)
         rivals = {name: lambda A=A, B=theirs[name]: A + B for name, A in _layouts(matrix, device).items()}
-        yield Contest(name, torch.add, rivals, lambda: prepare(*pair))
+        yield Contest(name, operator.add, rivals, lambda: inputs.fresh(*pair))
 
 
-@row("Sum of two new patterns", 1.5, 1.5, covers="add")
-def first_sum(device: str) -> Iterator[Contest]:
-    return _sums(device, inputs.fresh)
+def _selections(matrix: scipy.sparse.csr_array, dim: int, index: torch.Tensor | slice, device: str) -> peers.Peers:
+    """SciPy, compressed along `dim`. On a GPU it is torch, which on a CPU is several times slower."""
+    if device == "cuda":
+        coo = _layouts(matrix, device)["torch coo"]
+        if isinstance(index, slice):
+            return {"torch": lambda: coo.narrow_copy(dim, index.start, index.stop - index.start)}
+        return {"torch": lambda: coo.index_select(dim, index)}
+    plain, matrix = index if isinstance(index, slice) else index.numpy(), matrix.tocsc() if dim else matrix
+    return {"SciPy": (lambda: matrix[:, plain]) if dim else (lambda: matrix[plain])}
 
 
-@row("Sum of the same two patterns again", 1.5, 1.5)
-def later_sum(device: str) -> Iterator[Contest]:
-    return _sums(device, lambda *pair: pair)
-
-
-@row("Row and column selection", 1.5, 1.5, covers="__getitem__ index_select")
-def selection(device: str) -> Iterator[Contest]:
+def _tenths(dim: int, device: str) -> Iterator[Contest]:
     for name, matrix in inputs.suite("graphs", "matrices"):
-        A, coo = inputs.ours(matrix, device), _layouts(matrix, device)["torch coo"]
+        A, index = inputs.ours(matrix, device), torch.randperm(matrix.shape[dim], device=device)
+        index = index[: len(index) // 10]
+        yield Contest(
+            name, (lambda: A[:, index]) if dim else (lambda: A[index]), _selections(matrix, dim, index, device)
+        )
+
+
+@row("A[rows]", 1.5, 1.5, covers="__getitem__ index_select", headline=True)
+def rows(device: str) -> Iterator[Contest]:
+    return _tenths(0, device)
+
+
+@row("A[:, columns]", 1.5, 1.5)
+def columns(device: str) -> Iterator[Contest]:
+    return _tenths(1, device)
+
+
+@row("A slice of the rows or the columns", 1.5, 1.5, again=(1.5, 1.5))
+def slices(device: str) -> Iterator[Contest]:
+    for name, matrix in inputs.suite("graphs", "matrices", largest=2e6):
         for dim, what in enumerate(("rows", "columns")):
-            size = matrix.shape[dim]
-            for label, index in (
-                ("a tenth", torch.randperm(size, device=device)[: size // 10]),
-                ("a slice", slice(size // 4, size // 2)),
-            ):
-                where, is_slice = (slice(None),) * dim + (index,), isinstance(index, slice)
-                rivals = {
-                    "torch": lambda: (
-                        coo.narrow_copy(dim, size // 4, size // 2 - size // 4)
-                        if is_slice
-                        else coo.index_select(dim, index)
-                    )
-                }
-                if device == "cpu":
-                    plain = (*where[:-1], index if is_slice else index.numpy())
-                    rivals |= each({"SciPy": matrix, "SciPy csc": matrix.tocsc()}, lambda m: m[plain])
-                yield Contest(f"{name}, {label} of the {what}", lambda: A[where], rivals)
+            index = slice(matrix.shape[dim] // 4, matrix.shape[dim] // 2)
+            where, A = (slice(None), index) if dim else index, inputs.ours(matrix, device)
+            build, arrays = (sparsa.from_csc, A.csc()) if dim else (sparsa.from_csr, A.csr())
+            rivals = _selections(matrix, dim, index, device)
+            yield Contest(f"{name}, {what}", lambda A: A[where], rivals, lambda: (build(*arrays, matrix.shape),))
 
 
 @row("Reductions", 1.5, 1.5, covers="sum amax")
 def reductions(device: str) -> Iterator[Contest]:
-    for name, matrix in inputs.suite("graphs", "matrices"):
-        A, layouts = inputs.ours(matrix, device), _layouts(matrix, device)
-        for dim in (0, 1):
-            rivals = each(layouts, lambda S: S.sum(dim, keepdim=True) if isinstance(S, torch.Tensor) else S.sum(dim))
+    for name, matrix in inputs.suite("graphs", "matrices", largest=2e6):
+        A = inputs.ours(matrix, device)
+        for dim, by_lines in enumerate((matrix.T.tocsr(), matrix)):  # the peers keep a transpose, as we do
+            S, ones = peers.torch_csr(by_lines, device), torch.ones(matrix.shape[dim], device=device)
+            rivals = {"torch": lambda: S.sum(1, keepdim=True), "torch @ ones": lambda: S @ ones}
+            if device == "cpu":
+                array = ones.numpy()
+                rivals |= {"SciPy": lambda: by_lines.sum(1), "SciPy @ ones": lambda: by_lines @ array}
             yield Contest(f"{name}, sum({dim})", lambda: A.sum(dim), rivals)
-        rows, values = A.indices[0], A.values
-        has_zero = torch.where(torch.bincount(rows, minlength=len(A)) < A.shape[1], 0, -torch.inf)
-        rivals = {"torch scatter": lambda: has_zero.scatter_reduce(0, rows, values, "amax")}
-        yield Contest(
-            f"{name}, amax(1)",
-            lambda: A.amax(1),
-            rivals | ({"SciPy": lambda: matrix.max(1)} if device == "cpu" else {}),
-        )
+        rows, values, indptr = A.indices[0], A.values, S.crow_indices()
+        floor = torch.where(indptr.diff() < A.shape[1], 0, -torch.inf)
+        rivals = {
+            "torch scatter": lambda: floor.scatter_reduce(0, rows, values, "amax"),
+            "torch segments": lambda: torch.segment_reduce(values, "max", offsets=indptr, unsafe=True).maximum(floor),
+        }
+        rivals |= {"SciPy": lambda: matrix.max(1)} if device == "cpu" else {}
+        yield Contest(f"{name}, amax(1)", lambda: A.amax(1), rivals)
 
 
 @row("Reading Matrix Market", 1 / 8, covers="read")
 def read(device: str) -> Iterator[Contest]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, matrix in inputs.suite("matrices", largest=2e6):
+        for name, matrix in inputs.suite("matrices", largest=1e6):
             scipy.io.mmwrite(path := Path(folder, name + ".mtx"), matrix.astype("d"))
             yield Contest(name, lambda: sparsa.read(path), {"SciPy": lambda: scipy.io.mmread(path)})

@@ -1,8 +1,8 @@
 """Every other public operation, on a tiny, a medium and a large input."""
 
+import copy
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import sparsa
 from benchmarks import inputs, peers
 from benchmarks.harness import Contest, row
 
-SIZES = {"tiny": (64, 300), "medium": (8192, 100_000), "large": (131_072, 2_000_000)}
+SIZES = {"tiny": (64, 300), "medium": (8192, 100_000), "large": (65_536, 1_000_000)}
 
 
 class Operands:
@@ -33,14 +33,22 @@ class Operands:
         self.small = sp.csr_array(np.triu(np.ones((2, 2), "f")))
         self.S, self.sizes = inputs.ours(self.small, device), torch.full((nodes // 16,), 16, device=device)
         self.batch, self.coo_batch = sparsa.stack([self.A, self.B]), torch.stack([self.coo, self.other_coo]).coalesce()
+        self.graph_of_node = torch.repeat_interleave(self.sizes)
         self.holes = self.A.with_values(self.values * self.keep)
         self.hybrid = self.A.with_values(torch.randn(self.A.nnz, 2, device=device))
-        self.D = torch.randn(min(nodes, 8192), min(nodes, 8192), device=device)
+        self.D = torch.randn(min(nodes // 2, 4096), min(nodes // 2, 4096), device=device)
         self.corner = self.A[: len(self.D), : len(self.D)]
+        self.corner_coo = self.corner.to_torch().coalesce()
 
-    @cached_property
-    def graph_of_node(self) -> torch.Tensor:
-        return torch.repeat_interleave(self.sizes)
+    def renewed(self, names: Iterable[str]) -> "Operands":
+        """A copy in which those of our tensors that are among `names` have new patterns."""
+        new, patterns = copy.copy(self), {}
+        for name in names:
+            if isinstance(A := vars(self).get(name), sparsa.SparseTensor):
+                if id(A.pattern) not in patterns:
+                    patterns[id(A.pattern)] = inputs.fresh(A)[0]
+                setattr(new, name, patterns[id(A.pattern)].with_values(A.values))
+        return new
 
     def rebuilt(self, indices: Any, values: torch.Tensor, shape: tuple | None = None) -> torch.Tensor:
         """For what torch.sparse lacks: the tensor that a user would assemble."""
@@ -202,7 +210,7 @@ OPERATIONS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
     ),
     "extract": (
         lambda o: sparsa.extract(o.corner, o.D),
-        lambda o: o.D.sparse_mask(o.coo if o.n == len(o.D) else o.corner.to_torch()),
+        lambda o: o.D.sparse_mask(o.corner_coo),
         None,
     ),
     "count_stored": (
@@ -223,21 +231,21 @@ UNTIMED = {
     "an exception, a warning, an assertion or a picture": """ResultTooLargeError SparseEfficiencyError
         SparseEfficiencyWarning testing spy""",
     "torch's function on the values, like tanh": " ".join(sparsa.ops.arithmetic.entrywise.FUNCTIONS),
-    "timed by benchmarks.scale": "distributed",
 }
 
 
 def _add_row(size: str) -> None:
     covered = " ".join(label.partition(",")[0] for label in OPERATIONS)
 
-    @row(f"Other operations, {size}", 3, 3, covers=covered)
+    @row(f"Other operations, {size}", 3, 3, covers=covered, again=(3, 3))
     def contests(device: str) -> Iterator[Contest]:
+        if SIZES[size][1] > inputs.LARGEST:
+            return
         operands = Operands(*SIZES[size], device)
         for label, (ours, *rivals) in OPERATIONS.items():
             named = dict(zip(("torch", "SciPy") if device == "cpu" else ("torch",), rivals))
-            yield Contest(
-                label, lambda: ours(operands), {name: lambda f=f: f(operands) for name, f in named.items() if f}
-            )
+            calls = {name: lambda f=f: f(operands) for name, f in named.items() if f}
+            yield Contest(label, ours, calls, lambda: (operands.renewed(ours.__code__.co_names),))
 
 
 for _size in SIZES:
@@ -248,8 +256,7 @@ for _size in SIZES:
 def write(device: str) -> Iterator[Contest]:
     with tempfile.TemporaryDirectory() as folder:
         for size in ("tiny", "medium"):
-            matrix, path = inputs.power_law(*SIZES[size]).astype("d"), Path(folder, "a.mtx")
-            A, done = inputs.ours(matrix, device), torch.ones(())
-            yield Contest(
-                size, lambda: sparsa.write(path, A) or done, {"SciPy": lambda: scipy.io.mmwrite(path, matrix) or done}
-            )
+            matrix = inputs.power_law(*SIZES[size]).astype("d")
+            A, ours, theirs = inputs.ours(matrix, device), Path(folder, "ours.mtx"), Path(folder, "theirs.mtx")
+            rivals = {"SciPy": lambda: scipy.io.mmwrite(theirs, matrix) or theirs}
+            yield Contest(size, lambda: sparsa.write(ours, A) or ours, rivals)
