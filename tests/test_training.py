@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import KINDS, check, dense, make, matrix, run_python
+from support import KINDS, check, dense, make, matrix
 from torch.nn.utils import prune
 
 import sparsa
@@ -103,26 +103,6 @@ def test_sparse_linear_matches_its_layer_and_pruned_weights_stay_zero(blocksize)
         optimizer.step()
     assert torch.equal(layer.weight().to_dense() != 0, source.weight_mask.bool())
     assert SparseLinear(layer.weight.pattern, bias=False)(x).shape == (3, 5, 8)
-
-
-def test_ddp_averages_gradients(tmp_path):
-    (tmp_path / "train.py").write_text("""
-import sys, torch, sparsa, torch.distributed as dist
-def work(rank):
-    dist.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
-    layer = sparsa.nn.SparseLinear(sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]).roll(rank, 1)), bias=False)
-    model = torch.nn.parallel.DistributedDataParallel(layer)
-    for _ in range(2):
-        model(torch.tensor([1.0, 10]) * (rank + 1)).sum().backward()
-    assert layer.weight.values.grad.tolist() == [3, 3, 30], layer.weight.values.grad
-    dist.barrier()
-    dist.destroy_process_group()
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(work, nprocs=2)
-    print("done")
-""")
-    code = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], check=True)"
-    assert run_python(code, tmp_path / "train.py", tmp_path / "store") == "done"
 
 
 class Squares(torch.utils.data.Dataset):

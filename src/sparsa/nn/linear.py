@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsa.create import from_dense
-from sparsa.nn.parameter import SparseParameter, take_shape
+from sparsa.nn.parameter import SparseParameter, all_or_nothing, state_after_loading
+from sparsa.nn.state import Refused
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
 
@@ -27,9 +28,12 @@ class SparseLinear(torch.nn.Module):
             or a `Pattern`, for fresh ones.
         bias: Whether to add a bias, if the source is not a layer.
         blocksize: Hold the weights in blocks. Those that only fill out a block are masked.
-    """
 
-    mask: Tensor | None
+    Example:
+        >>> layer = sparsa.nn.SparseLinear(sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])), bias=False)
+        >>> layer(torch.tensor([1.0, 10.0])).tolist()
+        [1.0, 32.0]
+    """
 
     def __init__(
         self,
@@ -59,28 +63,43 @@ class SparseLinear(torch.nn.Module):
             else torch.ones_like(weight.values, dtype=torch.bool)
         )
         blocksize = blocksize or weight.blocksize
-        self.weight = SparseParameter(weight.with_blocksize(blocksize))
-        self.register_buffer(
-            "mask", weight.with_values(is_trained).with_blocksize(blocksize).values if blocksize else None
-        )
+        mask = weight.with_values(is_trained).with_blocksize(blocksize).values if blocksize else None
+        self.weight = SparseParameter(weight.with_blocksize(blocksize), mask=mask)
         self.bias = None if offsets is None else torch.nn.Parameter(offsets.detach().clone())
         self.out_features, self.in_features = weight.shape
         self.register_load_state_dict_pre_hook(_make_room)
 
     def forward(self, x: Tensor) -> Tensor:
         """`(..., in_features)` to `(..., out_features)`."""
-        weight = self.weight()
-        if self.mask is not None:
-            weight = weight.with_values(weight.values * self.mask)
-        return torch.nn.functional.linear(x, weight, self.bias)
+        if x.is_nested and x.layout == torch.strided:  # as `TransformerEncoder` passes a padded batch
+            items = x.unbind()
+            return torch.nested.as_nested_tensor(self.forward(torch.cat(items)).split([len(item) for item in items]))
+        return torch.nn.functional.linear(x, self.weight(), self.bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (mask := self._buffers.pop("mask", None)) is not None:  # pickled whole, in format version 1
+            self.weight.load_state_dict({"mask": mask}, strict=False)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-def _make_room(module: SparseLinear, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    if module.mask is not None and prefix + "mask" in state:
-        module.weight.load_state_dict(
-            {name: state.get(f"{prefix}weight.{name}", own) for name, own in module.weight.state_dict().items()}
-        )
-        take_shape(module.mask, module.weight.values.shape)
+def _make_room(module: SparseLinear, state: dict[str, Any], prefix: str, *reports: Any) -> None:
+    """Check the weight and the bias together, before either is loaded."""
+    if prefix + "mask" in state:  # version 1
+        state[prefix + "weight.mask"] = state.pop(prefix + "mask")
+    with all_or_nothing(module, state, prefix, errors=reports[-1]):
+        signed, values, _ = state_after_loading(module.weight, state, prefix + "weight.")
+        shape = (*signed.pattern.shape, *values.shape[3 if signed.pattern.blocksize else 1 :])
+        _check_size("weight", shape, (module.out_features, module.in_features))
+        if module.bias is not None:
+            bias = state.get(prefix + "bias", module.bias)
+            if not isinstance(bias, Tensor):
+                raise Refused(f"expected a torch.Tensor for 'bias' in the checkpoint, but got {type(bias).__name__}")
+            _check_size("bias", tuple(bias.shape), (module.out_features,))
+
+
+def _check_size(name: str, saved: tuple[int, ...], own: tuple[int, ...]) -> None:
+    if saved != own:
+        raise Refused(f"size mismatch for {name}: the checkpoint has shape {saved}, and the current model {own}")

@@ -1,104 +1,229 @@
-"""A trainable sparse tensor."""
+"""A sparse tensor that a module holds: trained, or fixed."""
 
-from typing import Any, NoReturn
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from sparsa.entries import check_sparse, checked_values
+from sparsa.entries import check_dense, check_sparse
+from sparsa.nn.checksum import Signed
+from sparsa.nn.state import KEYS, Refused, State, checked_state, header_of, positions_of
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import assert_in_graph, structural, unwrapped, version_of
-from sparsa.versions import FORMAT_VERSION, saved_fields
+from sparsa.torch_internals import is_plain, version_of
 
-
-def _header(pattern: Pattern) -> Tensor:
-    return torch.tensor([FORMAT_VERSION, *(pattern.blocksize or (0, 0)), *pattern.shape], device=pattern.device)
-
-
-@structural
-def _described(header: Tensor, indices: Tensor) -> Pattern:
-    version, *numbers = unwrapped(header).flatten().tolist() or [None]
-    saved_fields({"version": version})
-    return Pattern(indices, numbers[2:], numbers[:2] if any(numbers[:2]) else None)
-
-
-def take_shape(tensor: Tensor, shape: torch.Size) -> None:
-    """Make room in a parameter or buffer for a loaded value. It stays the same object, which optimizers hold."""
-    if tensor.shape != shape:
-        data = tensor.new_empty(shape)
-        # Autograd remembers a parameter's shape until its dtype changes.
-        tensor.data = data.new_empty(0, dtype=torch.float64 if data.dtype != torch.float64 else torch.float32)
-        tensor.data, tensor.grad = data, None
+_CALL_IT = "a SparseParameter is a module: call it to get its tensor, as in weight() @ x"
 
 
 class SparseParameter(torch.nn.Module):
-    """A sparse tensor whose values are trained. Call the module to get the tensor.
+    """A sparse tensor in a module. Call it to get the tensor.
 
     `values` is an ordinary parameter, so any optimizer works. The state dict holds the pattern too, and loading one
-    with another pattern replaces it.
+    with another pattern replaces it, and drops the gradient.
+
+    Args:
+        A: The tensor. Its pattern is shared, and its values are copied.
+        requires_grad: `False` holds a fixed graph. Its values may then be integers or booleans too, which are saved
+            and moved, but are not among the `parameters()`, so that nothing averages them.
+        mask: Booleans in the shape of `A.values`. Where it is false, a value counts as zero and is not trained.
+
+    Example:
+        >>> graph = sparsa.nn.SparseParameter(sparsa.eye(2), requires_grad=False)
+        >>> (graph() @ torch.tensor([1.0, 2.0])).tolist()
+        [1.0, 2.0]
     """
 
-    indices: Tensor
-    header: Tensor  # the format version, the block size or zeros, and the sparse shape
+    values: Tensor
+    checksum: Tensor
+    mask: Tensor | None
+    header = positions = None  # only in the state dict, but torch's tools look each of its keys up as an attribute
 
-    def __init__(self, A: SparseTensor, requires_grad: bool = True) -> None:
+    def __init__(self, A: SparseTensor, requires_grad: bool = True, *, mask: Tensor | None = None) -> None:
         super().__init__()
         check_sparse(A)
-        self.values = torch.nn.Parameter(A.values.detach().clone(memory_format=torch.contiguous_format), requires_grad)
-        self.register_buffer("indices", A.indices)
-        self.register_buffer("header", _header(A.pattern))
-        self._pattern, self._seen = A.pattern, self._state()
+        values = A.values.detach().clone(memory_format=torch.contiguous_format)
+        is_inexact = values.is_floating_point() or values.is_complex()
+        if requires_grad and not is_inexact:
+            raise TypeError(f"values of {A.dtype} cannot be trained: convert them, or pass requires_grad=False")
+        if mask is not None:
+            check_dense(mask, "mask", A.device)
+            if mask.shape != values.shape:
+                raise ValueError(f"the mask must have the values' shape {tuple(values.shape)}, not {tuple(mask.shape)}")
+        self.values = torch.nn.Parameter(values, requires_grad) if is_inexact else values
+        self.register_buffer("mask", _as_buffer(mask))
+        self._hold(Signed(A.pattern))
+        self.register_state_dict_post_hook(_describe)
         self.register_load_state_dict_pre_hook(_make_room)
         self.register_load_state_dict_post_hook(_refresh)
 
-    def _state(self) -> tuple:
-        return tuple((buffer.device, id(buffer), version_of(buffer)) for buffer in (self.indices, self.header))
+    def _hold(self, signed: Signed) -> None:
+        """Make `signed` this module's own pattern, beside the values."""
+        # `_own` outlives the loan of another pattern by `torch.func.functional_call`.
+        self._own = self._signed = signed.to(self.values.device)
+        self._seen: tuple[weakref.ref, int] | None = None
+        self.register_buffer("checksum", signed.signs(self.values.device))
+
+    def _current(self) -> Signed:
+        """The pattern that the checksum names. It is read only after a write, as reading waits for the device."""
+        signs, seen = self.checksum, self._seen
+        if seen is None or seen[0]() is not signs or seen[1] != version_of(signs):
+            if is_plain(torch.func.debug_unwrap(signs)) and not signs.is_meta:
+                self._signed = self._own.or_named_by(signs).to(self.values.device)
+            self._seen = weakref.ref(signs), version_of(signs)
+        return self._signed
 
     @property
     def pattern(self) -> Pattern:
-        """Where the entries are. It follows the buffers, which DDP and `load_state_dict` write to."""
-        if torch.compiler.is_compiling():
-            assert_in_graph(
-                (self.indices == self._pattern.columns()).all(),
-                "indices changed: call the module once outside torch.compile",
-            )
-        elif self._seen != self._state():
-            self._follow_buffers()
-        return self._pattern
+        """Where the entries are."""
+        return (self._signed if torch.compiler.is_compiling() else self._current()).pattern
 
-    def _follow_buffers(self) -> None:
-        pattern = _described(self.header, self.indices)
-        self._pattern, self._seen = self._pattern if pattern == self._pattern else pattern, self._state()
+    @property
+    def indices(self) -> Tensor:
+        """A copy of the coordinates, `(sparse_dim, nnz)` in int64."""
+        return self.pattern.indices
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        if self.indices.device != self._pattern.device and not self.indices.is_meta:
-            self._follow_buffers()
-        return self
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the tensor."""
+        return SparseTensor(self.pattern, self.values).shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values."""
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the values are."""
+        return self.values.device
 
     def forward(self) -> SparseTensor:
-        """The tensor, with `values` as its values."""
-        return SparseTensor(self.pattern, self.values)
+        """The tensor. Unless there is a mask, its values are `values` itself."""
+        return SparseTensor(self.pattern, self.values if self.mask is None else self.values * (self.mask != 0))
 
-    def __matmul__(self, other: Any) -> NoReturn:
-        raise TypeError("a SparseParameter is a module: call it to get its tensor, as in weight() @ x")
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        signed = self._current()
+        super()._apply(fn, recurse)
+        if holds_constants(self):
+            self.values = fn(self.values)
+        self._hold(signed)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_seen": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_pattern" in state:  # pickled whole, in format version 1
+            header, indices = self._buffers.pop("header"), self._buffers.pop("indices")
+            own = State(Signed(vars(self).pop("_pattern")), self.values, None)
+            self._hold(checked_state({"header": header, "indices": indices, "values": self.values}, own).signed)
+            self.register_buffer("mask", None)
+            self.register_state_dict_post_hook(_describe)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        """Serve modules that read a child's `weight`. That this exists keeps torch's fused transformer kernels away."""
+        if function not in (functional.linear, functional.multi_head_attention_forward):
+            raise TypeError(_CALL_IT)
+
+        def tensor(argument: object) -> object:
+            if not isinstance(argument, SparseParameter):
+                return argument
+            return argument() if function is functional.linear else argument().to_dense()
+
+        return function(*map(tensor, args), **{name: tensor(value) for name, value in (kwargs or {}).items()})
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TypeError(_CALL_IT)
 
     __rmatmul__ = __matmul__
 
     def extra_repr(self) -> str:
-        return repr(self._pattern)
+        return repr(self._signed.pattern)
 
 
-def _make_room(module: SparseParameter, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Validate before anything is overwritten."""
-    header, indices, values = (
-        state.get(prefix + name, getattr(module, name)) for name in ("header", "indices", "values")
-    )
-    checked_values(_described(header, indices.to(values.device)), values)
-    for own, loaded in ((module.header, header), (module.indices, indices), (module.values, values)):
-        take_shape(own, loaded.shape)
+def holds_constants(module: SparseParameter) -> bool:
+    """Whether the values are a plain attribute, of which torch knows nothing."""
+    return "values" in vars(module)
 
 
-def _refresh(module: SparseParameter, _: Any) -> None:
-    module._follow_buffers()
+def _as_buffer(mask: Tensor | None) -> Tensor | None:
+    """Floats, which every average leaves zero or non-zero. Torch cannot average booleans, and truncates integers."""
+    return None if mask is None else (mask != 0).to(torch.float16).contiguous()
+
+
+def _describe(module: SparseParameter, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Complete a state dict."""
+    signed = module._current()
+    state[prefix + "header"], state[prefix + "positions"] = header_of(signed.pattern), positions_of(signed.pattern)
+    if holds_constants(module):
+        state[prefix + "values"] = module.values
+    if module.mask is not None:
+        state[prefix + "mask"] = module.mask != 0
+
+
+def state_after_loading(module: SparseParameter, state: dict[str, Any], prefix: str) -> State:
+    """What `module` would hold. Nothing is changed."""
+    with contextlib.suppress(ValueError):  # a load is the mend for a checksum that names no pattern
+        module._current()
+    saved = {name: state[prefix + name] for name in KEYS if prefix + name in state}
+    return checked_state(saved, State(module._signed, module.values, module.mask))
+
+
+@contextlib.contextmanager
+def all_or_nothing(module: torch.nn.Module, state: dict[str, Any], prefix: str, errors: list[str]) -> Iterator[None]:
+    """Report a refusal as torch does. Torch goes on to load what it can, so give it the module's own state."""
+    try:
+        yield
+    except Refused as refusal:
+        errors.append(f"{refusal} (in {prefix.removesuffix('.') or type(module).__name__}).")
+        for key in [key for key in state if key.startswith(prefix)]:
+            del state[key]
+        state.update(module.state_dict(prefix=prefix, keep_vars=True))
+
+
+def _take_shape(values: Tensor, shape: torch.Size) -> None:
+    """Make room in a parameter. It stays the same object, which optimizers hold."""
+    if values.shape != shape:
+        data = values.new_empty(shape)
+        # Autograd remembers a parameter's shape until its dtype changes.
+        values.data = data.new_empty(0, dtype=torch.float64 if data.dtype != torch.float64 else torch.float32)
+        values.data = data
+
+
+def _make_room(module: SparseParameter, state: dict[str, Any], prefix: str, *reports: Any) -> None:
+    """Take the saved pattern once everything is known to fit, and leave torch to copy the values."""
+    *_, missing, _, errors = reports
+    with all_or_nothing(module, state, prefix, errors):
+        signed, values, mask = state_after_loading(module, state, prefix)
+        if signed is not module._signed or values.shape != module.values.shape:
+            module.values.grad = None
+        if not holds_constants(module):
+            _take_shape(module.values, values.shape)
+        elif values is not module.values:
+            device = values.device if module.values.is_meta else module.device
+            module.values = values.detach().to(device, module.dtype, copy=True, memory_format=torch.contiguous_format)
+        module._hold(signed)
+        if mask is not module.mask:
+            module.mask = state[prefix + "mask"] = _as_buffer(mask)
+    if state.pop(prefix + "indices", None) is not None:  # version 1
+        state[prefix + "positions"] = state[prefix + "checksum"] = module.checksum
+    for name in ("header", "positions", *["values"] * holds_constants(module)):
+        if state.pop(prefix + name, None) is None:
+            missing.append(prefix + name)
+    if module.mask is None:
+        state.pop(prefix + "mask", None)
+
+
+def _refresh(module: SparseParameter, _: object) -> None:
+    """Follow the values, which `assign=True` may have put on another device."""
+    module._hold(module._signed)
+    if module.mask is not None:
+        module.mask = _as_buffer(module.mask.to(module.device))
