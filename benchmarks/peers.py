@@ -66,7 +66,7 @@ def _mkl_library() -> ctypes.CDLL | None:
     if not paths:
         return None
     library = ctypes.CDLL(paths[0])
-    threads.SETTERS.append(library.MKL_Set_Num_Threads)
+    threads.OTHER_POOLS.append(library.MKL_Set_Num_Threads)
     return library
 
 
@@ -152,7 +152,7 @@ def graphblas() -> Any:
     import graphblas
 
     graphblas.init("suitesparse", blocking=True)
-    threads.SETTERS.append(functools.partial(graphblas.ss.config.__setitem__, "nthreads"))
+    threads.OTHER_POOLS.append(functools.partial(graphblas.ss.config.__setitem__, "nthreads"))
     return graphblas
 
 
