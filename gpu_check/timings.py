@@ -109,11 +109,11 @@ def time_row(device: torch.device, name: str) -> str:
             matrix, label = _graph(graph), f"{graph} × {width}"
             x, y = (torch.randn(size, width, device=place) for size in matrix.shape[::-1])
             result = race(Contest(label, *row.sides(Bench(matrix, x, y, device))), place, 0.1 if is_real else 0)
-            if "ratio" in result:
-                ratios.append(result["ratio"])
-                notes.append(f"{label}: {result['ratio']:.2f}× {result['peer']}, ours {result['ours'] * 1e6:,.0f} µs")
-            if result["failed"]:
-                notes.append(f"{label}: failed: {', '.join(result['failed'])}")
+            assert not result.differing, f"{label}: the result differs from a peer's: {result.differing}"
+            if result.ours:
+                ratios.append(result.peer_seconds / result.ours[0])
+                notes.append(f"{label}: {ratios[-1]:.2f}× {result.peer}, ours {result.ours[0] * 1e6:,.0f} µs")
+            notes += [f"{label}: {peer} failed ({error})" for peer, error in result.failed.items()]
     assert ratios, f"no peer could do this: {notes}"
     if not is_real:
         return "agrees with the peer; not timed"
