@@ -7,6 +7,7 @@ from sparsa import nn, testing
 from sparsa.create import diag, eye, from_coo, from_csc, from_csr, from_dense, from_jax, from_scipy, from_torch, random
 from sparsa.errors import ResultTooLargeError, SparseEfficiencyError, SparseEfficiencyWarning
 from sparsa.io import read, write
+from sparsa.messages import propagate
 from sparsa.ops.arithmetic.dense_at_entries import count_stored, extract, outer_sum
 from sparsa.ops.multiply.attention import attention
 from sparsa.ops.multiply.contraction import dot_general
@@ -30,8 +31,8 @@ __all__ = [
     "Pattern", "ResultTooLargeError", "SparseEfficiencyError", "SparseEfficiencyWarning", "SparseTensor", "attention",
     "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "count_stored", "diag", "distributed",
     "dot_general", "einsum", "extract", "eye", "from_coo", "from_csc", "from_csr", "from_dense", "from_jax",
-    "from_scipy", "from_torch", "kron", "matmul", "matmul_diag", "nn", "outer_sum", "pool", "random", "read", "sddmm",
-    "spmm", "spspmm", "spy", "stack", "testing", "unbind", "vmap", "write",
+    "from_scipy", "from_torch", "kron", "matmul", "matmul_diag", "nn", "outer_sum", "pool", "propagate", "random", "read",
+    "sddmm", "spmm", "spspmm", "spy", "stack", "testing", "unbind", "vmap", "write",
 ]  # fmt: skip
 
 

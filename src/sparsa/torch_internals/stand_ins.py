@@ -1,0 +1,35 @@
+"""The private torch calls behind the stand-ins of messages. Each has a canary in `tests/test_messages.py`."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsa.torch_internals.dynamo_import import when_dynamo_loads
+
+T = TypeVar("T", bound=Tensor)
+
+as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def hollow(cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T:
+    """A tensor of a subclass, with no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+def writes_to(operator: object) -> list[int]:
+    """The positions of the arguments that an ATen operator writes to."""
+    arguments = operator._schema.arguments  # type: ignore[attr-defined]
+    return [n for n, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write]
+
+
+def graph_may_break() -> bool:
+    """Whether Dynamo, which must be tracing the caller, may leave its graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+when_dynamo_loads(lambda: torch.compiler.assume_constant_result(graph_may_break))

@@ -1,0 +1,467 @@
+"""`propagate` against its plain meaning: index, call the message, and reduce each row with dense torch."""
+
+import contextlib
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import sparsa
+from sparsa.kernels.backends import forced
+from sparsa.messages import Edges, StandIn, real
+
+N, M, NNZ = 7, 6, 23
+
+
+def graph(nnz=NNZ, shape=(N, M), seed=0):
+    """Unsorted, with repeats, an empty last row and an empty last column."""
+    generator = torch.Generator().manual_seed(seed)
+    indices = [torch.randint(size - 1, (nnz,), generator=generator, device="cpu") for size in shape]
+    return sparsa.Pattern(torch.stack(indices).to(torch.empty(0).device), shape)
+
+
+def leaves(*shapes, dtype=torch.float64):
+    return [torch.randn(shape, dtype=torch.float64).to(dtype).requires_grad_() for shape in shapes]
+
+
+def plainly(A, message, rows=(), cols=(), reduce="sum"):
+    i, j = A.indices
+    messages = message(*[r[i] for r in rows], *[c[j] for c in cols])
+    if reduce is None:
+        return messages
+    function = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[reduce]
+    lines = [messages[i == row] for row in range(A.shape[0])]
+    return torch.stack([function(line, 0) if len(line) else line.sum(0) for line in lines])
+
+
+def fused(A, message, rows=(), cols=(), reduce="sum"):
+    out = sparsa.propagate(A, message, rows=rows, cols=cols, reduce=reduce)
+    return out.values if reduce is None else out
+
+
+def derivatives(out, inputs, order):
+    """`out` and its gradients up to `order`, along seeded directions."""
+    found, generator = [out], torch.Generator().manual_seed(1)
+    outputs = [out]
+    for remaining in reversed(range(order)):
+        outputs = [y for y in outputs if y.requires_grad]
+        directions = [torch.randint(-8, 9, y.shape, generator=generator, device="cpu").to(y) / 4 for y in outputs]
+        # Through a square, so that a gradient depends on the inputs even where the message is linear.
+        loss = sum((y * y * u / 8 + y * u).sum() for y, u in zip(outputs, directions)) + sum(
+            x.sum() * 0 for x in inputs
+        )
+        outputs = torch.autograd.grad(loss, inputs, create_graph=remaining > 0)
+        found += outputs
+    return found
+
+
+def check(A, message, rows=(), cols=(), reduce="sum", others=(), order=1, reasons=(), **tolerances):
+    """Values and gradients agree, and the functions that were not fused are `reasons`."""
+    seen = []
+
+    def watched(*operands):
+        seen.extend(x.edges for x in operands[:1] if isinstance(x, StandIn))
+        return message(*operands)
+
+    inputs = [x for x in (*rows, *cols, *others) if x.requires_grad]
+    ours, expected = (derivatives(way(A, watched, rows, cols, reduce), inputs, order) for way in (fused, plainly))
+    assert_close(ours, expected, equal_nan=True, **(tolerances or {"rtol": 1e-9, "atol": 1e-9}))
+    if seen and reasons is not None:
+        assert seen[0].reasons == list(reasons)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", pytest.param("min", marks=pytest.mark.full), None])
+def test_reductions_with_every_kind_of_operand(backend, reduce):
+    q, k, e, w = leaves((N, 2, 3), (M, 6), (NNZ, 2), (3,))
+
+    def message(q_i, k_j):
+        k_j = k_j.view(-1, 2, 3)
+        return (q_i * k_j * w).sum(-1, keepdim=True).sigmoid() * k_j + 0.5 * e[..., None]
+
+    is_on_gpu = q.is_cuda and reduce in ("max", "min")
+    check(graph(), message, [q], [k], reduce, [e, w], reasons=[reduce] * is_on_gpu)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_third_derivatives(reduce):
+    x, y, w = leaves((N, 2), (M, 2), (2,))
+    check(graph(), lambda a, b: (a * b * w).sin(), [x], [y], reduce, [w], order=3 if reduce == "sum" else 2)
+
+
+def test_ties_share_the_gradient(backend):
+    A = sparsa.Pattern([[0, 0, 0, 0, 1], [0, 1, 1, 2, 3]], (3, 4)).to(torch.empty(0).device)
+    x = torch.tensor([0.0, 0.0, -1.0, -math.inf], requires_grad=True)
+    out = sparsa.propagate(A, lambda x_j: x_j, cols=x, reduce="max")
+    assert out.tolist() == [0, -math.inf, 0]
+    assert_close(torch.autograd.grad(out, x, torch.ones(3))[0], torch.tensor([1 / 3, 2 / 3, 0, 1]))
+    x.data[2] = math.nan
+    assert sparsa.propagate(A, lambda x_j: x_j, cols=x, reduce="max").isnan().tolist() == [True, False, False]
+
+
+UNARY = {
+    name: getattr(torch, name)
+    for name in """exp expm1 log log1p log2 log10 sqrt rsqrt reciprocal square tanh sigmoid sin cos erf abs neg sign
+    floor ceil relu""".split()
+} | {
+    name: getattr(F, name)
+    for name in "leaky_relu hardtanh relu6 elu celu selu softplus logsigmoid silu mish gelu".split()
+} | {
+    "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "softplus beta": lambda x: F.softplus(x, 2.0, 3.0),
+    "clamp": lambda x: x.clamp(-1, 0.5) + x.clamp(min=0) + x.clamp_max(1),
+    "powers": lambda x: x**3 + x**-2 + x**4 + x**0,
+    "root": lambda x: x**1.7,
+    "exponential": lambda x: 1.5**x,
+    "reflected": lambda x: 2 / (3 - x),
+    "tests": lambda x: x.masked_fill(x.isinf() | (x == 1) ^ ~(x >= -1), 2.0) * (x != 0.5),
+}  # fmt: skip
+SPECIAL = [0, 1, -1, 0.5, 6, 1e-30, -1e-6, 30, -30, 88.5, -100, 1e10, math.inf, -math.inf, math.nan]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.full)])
+@pytest.mark.parametrize("part", range(4))
+def test_each_function_at_ordinary_and_special_values(dtype, part):
+    x = torch.cat([torch.tensor(SPECIAL, dtype=dtype), torch.linspace(-7, 7, 201, dtype=dtype)])
+    functions = dict(list(UNARY.items())[part::4])
+    edges = Edges(sparsa.eye(len(x)).pattern)
+    copies = [x.clone().requires_grad_() for _ in functions]
+    outs = edges.reduce_all([(f(edges.cols(copy)), "sum") for f, copy in zip(functions.values(), copies)])
+    grads = torch.autograd.grad(outs, copies, [torch.ones_like(x)] * len(outs), materialize_grads=True)
+    assert not edges.reasons
+    unit = torch.finfo(dtype).eps
+    for (name, function), copy, out, grad in zip(functions.items(), copies, outs, grads):
+        expected = function(copy)
+        is_exact = name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sqrt")
+        rtol, atol = (4 * unit, torch.finfo(dtype).tiny) if is_exact else (64 * unit, 8 * unit)
+        usual = x.isfinite() | is_exact
+        assert_close(
+            out[usual], expected[usual], rtol=rtol, atol=atol, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}"
+        )
+        usual = x.isfinite() & expected.isfinite() & (x.abs() < 80)
+        (expected,) = torch.autograd.grad(expected.sum(), copy)
+        usual &= expected.isfinite()
+        assert_close(grad[usual], expected[usual], rtol=64 * unit, atol=64 * unit, msg=lambda m, n=name: f"{n}': {m}")
+
+
+SMOOTH = [torch.tanh, torch.sigmoid, torch.sin, F.silu, F.elu, F.relu, torch.abs, F.gelu, lambda x: 0.3 * x - 1]
+BINARY = [
+    torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum, lambda a, b: a / (1 + b * b),
+    lambda a, b: torch.where(a > b + 0.01, a, 2 * b), lambda a, b: torch.lerp(a, b, 0.25),
+]  # fmt: skip
+
+
+def random_message(seed, heads, width, closed):
+    """Combines operands of shape `(nnz, heads, width)`, and of shapes that broadcast to it."""
+
+    def message(*operands):
+        choose = random.Random(seed).choice
+        shape = (-1, heads, width)
+        rearrangements = [
+            lambda x: x.sum(-1, keepdim=True),
+            lambda x: x.mean(1).unsqueeze(1),
+            lambda x: x.sum((1, 2))[:, None, None],
+            lambda x: x.expand(shape).flatten(1).tanh().view(shape),
+            lambda x: x[..., -1:],
+            lambda x: torch.cat([x.expand(shape)[..., 1:], x.expand(shape)[..., :1].cos()], -1),
+            lambda x: x.norm(dim=-1, keepdim=True),
+            lambda x: x.detach() * x,
+            lambda x: F.linear(x.expand(shape), closed[-1]),
+            lambda x: x.cumsum(-1),
+        ]
+        pool = list(operands)
+        for _ in range(4):
+            combined = choose(BINARY)(choose(pool[-2:]), choose(pool + closed[:-1]))
+            pool.append(choose(choose([SMOOTH, rearrangements]))(combined))
+        return pool[-1] + pool[-2] * operands[0]
+
+    return message
+
+
+def check_random(seed, order):
+    choose = random.Random(seed).choice
+    heads, width = choose([1, 2, 3, 5]), choose([1, 2, 3, 4, 8, 11, 20])
+    x, y, z, *closed = leaves(
+        (N, heads, width), (M, heads, width), (M, heads, 1), (NNZ, 1, width), (heads, 1), (), (width, width)
+    )
+    expression, reduce = random_message(seed, heads, width, closed), choose(["sum", "mean", "max", "min", None])
+    noise = torch.rand(NNZ, 1, 1)  # or rounding would decide between messages that are equal in exact arithmetic
+
+    def message(*operands):
+        return expression(*operands) + noise
+
+    check(graph(seed=seed), message, [x], [y, z], reduce, closed, order, reasons=None, rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("seed", [*range(4), *[pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 40)]])
+def test_random_expressions(seed):
+    check_random(seed, order=2 if seed % 8 == 7 else 1)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("seed", [40, *[pytest.param(seed, marks=pytest.mark.full) for seed in range(41, 52)]])
+def test_random_expressions_in_triton(backend, seed):
+    check_random(seed, order=1)
+
+
+def test_linear_layers_leave_nothing_per_entry():
+    x, y, e, first, second, bias = leaves((N, 5), (M, 5), (NNZ, 3), (4, 13), (4, 2), (4,))
+
+    def message(x_i, y_j):
+        hidden = F.linear(torch.cat([x_i, y_j - x_i, e], -1), first, bias)
+        return torch.stack([hidden.relu() @ second, hidden[:, 1:3]], 1)
+
+    check(graph(), message, [x], [y], "max", [e, first, second, bias])
+
+
+def test_towers_of_linear_layers_and_several_reductions_in_one_pass():
+    A, (x, e, encoder, towers) = graph(shape=(N, N)), leaves((N, 2, 4), (NNZ, 3), (4, 3), (2, 4, 12))
+
+    def message(x_i, x_j, e):
+        h = torch.cat([x_i, x_j, F.linear(e, encoder).view(-1, 1, 4).repeat(1, 2, 1)], -1)
+        return torch.stack([F.linear(h[:, n], tower) for n, tower in enumerate(towers)], 1)
+
+    edges = Edges(A)
+    m = message(edges.rows(x), edges.cols(x), edges.entries(e))
+    ours = edges.reduce_all([(m, "min"), (m * m, "mean")])
+    expected = [
+        plainly(A, lambda *xs, n=n: message(*xs, e) ** n, [x], [x], how) for n, how in [(1, "min"), (2, "mean")]
+    ]
+    assert_close(*[derivatives(torch.stack(outs), [x, e, encoder, towers], 1) for outs in (ours, expected)])
+    assert not edges.reasons
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
+def _in_place(a, b):
+    a += b
+    return Doubled.apply(F.relu(a, inplace=True))
+
+
+def _through_a_view(a, b):
+    c = a * b
+    before = c + 1
+    c[:, :1].mul_(2)
+    c[c > 1] = 0
+    return c * before
+
+
+def _without_gradients(a, b):
+    c = a * b
+    with torch.no_grad():
+        scale = c.abs()
+    return c * scale + c.cumsum(1)
+
+
+@pytest.mark.parametrize(
+    ("message", "reasons"),
+    [
+        (lambda a, b: (a * b).softmax(1) * b, ["softmax"]),
+        (lambda a, b: a - b.mean(0) + b.flip(0), ["mean"]),
+        (lambda a, b: Doubled.apply(torch.cat([a * b, b], 1)), ["mul"]),
+        (lambda a, b: a[:, 0] * b.T[1], ["T"]),
+        (lambda a, b: a * b.new_ones(b.size(1)) + torch.ones(1, 3).expand_as(b) * len(a) / a.numel(), []),
+        (_in_place, ["mul"]),
+        (_through_a_view, ["mul", "setitem"]),
+        (_without_gradients, ["abs"]),
+    ],
+)
+def test_what_cannot_be_fused_is_still_right(message, reasons):
+    x, y = leaves((N, 3), (M, 3))
+    check(graph(), message, [x], [y], reasons=reasons)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_within_a_message():
+    scripted = torch.jit.CompilationUnit("def f(x: Tensor):\n    return x.sin() * 2\n").f
+    x, y = leaves((N, 3), (M, 3))
+    check(graph(), lambda a, b: scripted(a * b), [x], [y], reasons=None)
+
+
+def test_numbers_and_branches_are_never_stale_and_compile_nothing_new():
+    from sparsa.kernels.cpu.messages import _compiled
+
+    A, x = graph(), torch.randn(M, 3, dtype=torch.float64)
+    check(A, lambda b: b * 0.5, cols=[x], order=0)
+    compiled = _compiled.cache_info().misses
+    for scale in (2, -0.0, math.inf, 1e-300):
+        check(A, lambda b, scale=scale: b * scale, cols=[x], order=0)
+    assert _compiled.cache_info().misses == compiled
+    for sign in (1, -1):
+        check(A, lambda b, sign=sign: b.exp() if sign > 0 else b * sign, cols=[x], order=0)
+
+
+def test_a_long_chain_is_computed_in_stages():
+    def message(b):
+        for _ in range(40):
+            b = b * 0.99 + 0.01
+        return b
+
+    check(graph(), message, cols=leaves((M,)), reasons=["mul"])
+
+
+@pytest.mark.parametrize("width", [pytest.param(1433, marks=pytest.mark.full), 20_000])
+def test_wide_messages(width):
+    x, y = leaves((N, width), (M, width))
+    check(graph(), lambda a, b: (a * b).mean(1, keepdim=True).tanh() * b, [x], [y], "max")
+
+
+def test_hub_rows_and_columns_give_the_same_bits_on_any_threads(threads):
+    i, j = torch.randint(50, (2, 9000))
+    i[:5000], j[3000:8000] = 3, 4
+    A, (x, y, w) = sparsa.Pattern(torch.stack([i, j]), (51, 51)), leaves((51, 5), (51, 5), (5,))
+    results = []
+    for reduce in ("sum", "max"):
+        check(A, lambda a, b: a * b * w, [x], [y], reduce, [w], rtol=1e-10, atol=1e-8)
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(derivatives(fused(A, lambda a, b: a * b * w, [x], [y]), [x, y, w], 1))
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+def test_hub_rows_in_triton(backend, reduce):
+    x, y, w = leaves((3, 2), (3, 2), (2,))
+    check(graph(nnz=150, shape=(3, 3)), lambda a, b: a * b * w, [x], [y], reduce, [w])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.full)])
+def test_half_types_accumulate_in_float32(dtype):
+    A, x = sparsa.Pattern(torch.zeros(2, 3000, dtype=torch.int64), (1, 1)), torch.full((1, 3), 40, dtype=dtype)
+    assert torch.equal(sparsa.propagate(A, lambda b: b, cols=x, reduce="mean"), x)
+    x, y = leaves((N, 5), (M, 5), dtype=dtype)
+    check(graph(), lambda a, b: a * b, [x], [y], "max", rtol=4 * torch.finfo(dtype).eps, atol=0.02)
+
+
+def test_promotion_and_types_without_kernels():
+    A, (x,), (y,) = graph(), leaves((N, 2), dtype=torch.float32), leaves((M, 2))
+    check(A, lambda a, b: a * b + b.float(), [x], [y], rtol=1e-5, atol=1e-5)
+    check(A, lambda a, b: a * b, [torch.arange(N)[:, None]], [y])
+    check(A, lambda a, b: a > b, [x], [y], None, order=0)
+    check(A, lambda a: a * 2, [torch.arange(N)], reduce="max", order=0)
+    check(A, lambda b: (b * 1j).exp(), cols=[y], reduce="mean", order=0, reasons=["mul"])
+
+
+def test_autocast_lowers_a_linear_layer():
+    x, y, w = leaves((N, 4), (M, 4), (3, 4), dtype=torch.float32)
+    with torch.autocast("cpu"):
+        check(graph(), lambda a, b: F.linear(a + b, w).tanh(), [x], [y], None, [w], rtol=0.05, atol=0.2)
+
+
+def test_batches_blocks_and_transposes():
+    dense = (torch.rand(2, 4, 6) < 0.5).double()
+    x, y = leaves((2, 4, 3), (2, 6, 3))
+    expected = x * (dense @ y)
+    assert_close(sparsa.propagate(sparsa.from_dense(dense), torch.mul, rows=x, cols=y), expected)
+    assert_close(sparsa.propagate(sparsa.from_dense(dense.mT).mT, torch.mul, rows=x, cols=y), expected)
+    A = sparsa.from_dense(dense).with_blocksize((2, 3))
+    assert_close(sparsa.propagate(A, lambda a, b: a * b * A.values.reshape(-1, 1), rows=x, cols=y), expected)
+    scores = sparsa.propagate(A, lambda a, b: a * b, rows=x, cols=y, reduce=None)
+    assert scores.pattern is A.pattern
+    stored = A.with_values(torch.ones_like(A.values)).to_dense()
+    assert_close(scores.to_dense(), stored[..., None] * x[:, :, None] * y[:, None])
+
+
+@pytest.mark.parametrize("nnz", [0, 1])
+def test_few_entries(nnz):
+    x, y, e = leaves((N, 3), (M, 3), (nnz, 1))
+    check(graph(nnz), lambda a, b: a * b * e, [x], [y], "max", [e])
+
+
+def test_no_array_of_entries_by_features_is_made():
+    A, (q, k, w) = graph(4000, (20, 20)), leaves((20, 2, 32), (20, 2, 32), (2, 32), dtype=torch.float32)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        scores = sparsa.propagate(A, lambda a, b: (F.leaky_relu(a + b) * w).sum(-1), rows=q, cols=k, reduce=None)
+        weights = scores.softmax(1).values
+        sparsa.propagate(A, lambda b: weights[..., None] * b, cols=k).square().sum().backward()
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 4 * 4000 * 2 <= largest <= 4 * 4000 * 8
+
+
+def _gated(way, A, w, reduce="max"):
+    return lambda x, y: way(A, lambda a, b: (a * w + b).sigmoid() * b, [x], [y], reduce)
+
+
+def test_function_transforms():
+    A, (x, y, w) = graph(), leaves((N, 2), (M, 2), (2,))
+    for transform in (
+        torch.func.jacrev,
+        torch.func.jacfwd,
+        lambda f: torch.func.hessian(lambda *xs: f(*xs).square().sum()),
+        lambda f: lambda x, y: torch.vmap(f, (0, None))(torch.stack([x, 2 * x]), y),
+        lambda f: lambda *xs: torch.autograd.functional.jacobian(f, xs, vectorize=True),
+    ):
+        assert_close(*[transform(_gated(way, A, w))(x, y) for way in (fused, plainly)])
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compile(fullgraph):
+    A, (x, y, w), kinds = graph(), leaves((N, 2), (M, 2), (2,)), []
+
+    def layer(x, y):
+        def message(a, b):
+            kinds.append(isinstance(a, StandIn))
+            return (a * w + b).sigmoid() * b
+
+        return sparsa.propagate(A, message, rows=2 * x, cols=y, reduce="max") + 1
+
+    torch.compiler.reset()
+    out = torch.compile(layer, backend="aot_eager", fullgraph=fullgraph)(x, y)
+    assert_close(*[derivatives(z, [x, y, w], 1) for z in (out, _gated(plainly, A, w)(2 * x, y) + 1)])
+    assert kinds == [not fullgraph]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_a_stand_in_passes_for_a_tensor(mode):
+    A, (x,) = graph(), leaves((M, 3))
+    with mode():
+        edges = Edges(A)
+        x_j = edges.cols(x) * 2
+        assert isinstance(x_j, torch.Tensor)
+        assert (x_j.shape, x_j.ndim, x_j.dtype, x_j.device) == ((NNZ, 3), 2, x.dtype, x.device)
+        assert x_j.requires_grad == torch.is_grad_enabled()
+        assert not edges.reasons
+        assert real(x_j) is real(x_j)
+        real(x_j).add_(1)
+        assert_close(edges.values(x_j * 3), (x[A.indices[1]] * 2 + 1) * 3)
+
+
+def test_errors():
+    A, x = graph(), torch.ones(M, 2)
+
+    def overwriting(b):
+        w = torch.ones(2)
+        out = b * w
+        w += 1
+        return out
+
+    for error, words, message, options in [
+        (ValueError, r"must start with \(7,\)", torch.sin, {"rows": x}),
+        (TypeError, "dense torch.Tensor", torch.sin, {"cols": [1.0]}),
+        (TypeError, "must be a function", None, {}),
+        (ValueError, "reduce must be", torch.sin, {"cols": x, "reduce": "prod"}),
+        (ValueError, "one for each entry", lambda b: b.sum(0), {"cols": x}),
+        (TypeError, "not tuple", lambda b: (b, b), {"cols": x}),
+        (TypeError, "mean needs", lambda b: b, {"cols": x.long(), "reduce": "mean"}),
+        (TypeError, "no order", lambda b: b, {"cols": x * 1j, "reduce": "max"}),
+        (RuntimeError, "must match", lambda b: b + torch.ones(3), {"cols": x}),
+        (ValueError, "written to in place", overwriting, {"cols": x}),
+    ]:
+        with pytest.raises(error, match=words):
+            sparsa.propagate(A, message, **options)
+
+
+def test_plain_torch_serves_other_devices():
+    with forced("reference"):
+        assert not isinstance(Edges(graph()).cols(torch.ones(M)), StandIn)
