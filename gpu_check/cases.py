@@ -91,6 +91,20 @@ def _gram(dtype: torch.dtype, channels: tuple[int, ...] = ()) -> Case:
     return Case(lambda A: product(A.T, A).values, dtype, pattern=tall, channels=channels)
 
 
+def _scored(A: sparsa.SparseTensor, q: Tensor, k: Tensor, weight: Tensor) -> Tensor:
+    """Sums within a head, a shared weight, and a narrow linear layer of the entries' values."""
+
+    def message(q_i: Tensor, k_j: Tensor, ones: Tensor) -> Tensor:
+        edge = torch.nn.functional.linear(A.values * ones, weight).view_as(k_j)
+        return (q_i * (k_j + edge)).mean(-1, keepdim=True).tanh() * k_j * 0.5
+
+    return sparsa.propagate(A, message, rows=q, cols=(k, torch.ones_like(k[:, 0, :1])))
+
+
+def _extreme(A: sparsa.SparseTensor, x: Tensor) -> Tensor:
+    return sparsa.propagate(A, lambda x_j: x_j * A.values[:, None], cols=x, reduce="max")
+
+
 CASES = {
     "product, float32 × 128": _product(SINGLE, 128),
     "product, float32 × 1": _product(SINGLE, 1),
@@ -100,6 +114,8 @@ CASES = {
     "product, bool × 16": _product(torch.bool, 16),
     "product by channel, float16": Case(sparsa.bspmm, HALF, ((COLS, 7, 4),), channels=(4,)),
     "maximum, float32": Case(lambda A, x: sparsa.spmm(A, x, "max"), SINGLE, ((COLS, 33),), picks_entries=True),
+    "message, float32": Case(_scored, SINGLE, ((ROWS, 4, 12), (COLS, 4, 12), (48, 8)), channels=(8,)),
+    "message maximum, bfloat16": Case(_extreme, BRAIN, ((COLS, 33),)),
     "softmax, float32": Case(lambda A: A.softmax(1).values, SINGLE),
     "attention, float32 × 32": _attention(SINGLE, 32),
     "attention, bfloat16 × 128": _attention(BRAIN, 128),

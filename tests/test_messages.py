@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import sparsa
+from gpu_check.compiles import compile_for
 from sparsa.kernels.backends import forced
 from sparsa.messages import Edges, StandIn, real
 
@@ -465,3 +466,11 @@ def test_errors():
 def test_plain_torch_serves_other_devices():
     with forced("reference"):
         assert not isinstance(Edges(graph()).cols(torch.ones(M)), StandIn)
+
+
+@pytest.mark.full
+def test_generated_triton_compiles_for_sm_80():
+    pytest.importorskip("triton")
+    found = compile_for(80, "^message")
+    assert len([needs for needs in found if needs.kernel == "messages.message"]) >= 6
+    assert not any(needs.spilled or needs.has_atomics for needs in found)
