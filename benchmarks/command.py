@@ -40,12 +40,16 @@ def _line(outcome: Outcome) -> str:
     return line + "".join(f"\n    WRONG: {name} differs by {error:.2g}" for name, error in outcome.differing.items())
 
 
+def _rounded(ratio: float) -> float:
+    return round(ratio, 2) or float(f"{ratio:.1g}")
+
+
 def _summary(outcomes: list[Outcome], column: int) -> dict:
     ratios = {outcome.case: outcome.peer_seconds / outcome.ours[column] for outcome in outcomes}
     worst = min(ratios, key=ratios.__getitem__)
     return {
-        "cases": len(ratios), "mean": round(statistics.geometric_mean(ratios.values()), 2),
-        "median": round(statistics.median(ratios.values()), 2), "worst": round(ratios[worst], 2), "worst_case": worst,
+        "cases": len(ratios), "mean": _rounded(statistics.geometric_mean(ratios.values())),
+        "median": _rounded(statistics.median(ratios.values())), "worst": _rounded(ratios[worst]), "worst_case": worst,
         "under_0.9": sum(ratio < 0.9 for ratio in ratios.values()),
     }  # fmt: skip
 

@@ -76,7 +76,16 @@ def _jax(equation: str, T: sparsa.SparseTensor, dense: list[np.ndarray]) -> dict
     if equation == "ijk,ikr->ijr":
         padded = sparse.bcoo_update_layout(S, n_batch=1, on_inefficient=None)
         mapped = jax.jit(jax.vmap(lambda A, X: A @ X))
-        return {"JAX vmap": lambda: mapped(padded, *arrays).block_until_ready()}
+
+        @jax.jit
+        def gathered(S: Any, X: Any) -> Any:
+            (items, rows, cols), (count, height, _) = S.indices.T, S.shape
+            return jax.ops.segment_sum(S.data[:, None] * X[items, cols], items * height + rows, count * height, True)
+
+        return {
+            "JAX vmap": lambda: mapped(padded, *arrays).block_until_ready(),
+            "JAX gathers": lambda: gathered(S, *arrays).block_until_ready(),
+        }
     work = jax.jit(sparse.sparsify(lambda S, X: jax.numpy.einsum(equation, S, X)))
     return {"JAX": lambda: work(S, *arrays).block_until_ready()}
 

@@ -16,6 +16,7 @@ from benchmarks import threads
 from benchmarks.checking import digest, relative_error
 
 OWN_THREADS = "SciPy", "pydata", "JAX"  # peers whose thread count is fixed
+OWN_POOL = "GraphBLAS", "JAX"  # peers whose threads are not torch's, and so compete with them while they spin
 BRIEF = 5e-3  # calls shorter than this many seconds are timed in bursts
 
 
@@ -117,7 +118,10 @@ class Rival:
         if self.estimate < BRIEF:
             self.estimate = min(self.seconds() for _ in range(2))
 
-    def seconds(self) -> float:
+    def seconds(self, pause: float = 0.0) -> float:
+        """The time of a call, after a pause in which the last rival's threads can stop spinning."""
+        if pause:
+            time.sleep(pause)
         with threads.limited_to(self.threads):
             if self.estimate > BRIEF or self.device == "cuda":
                 return self._burst(1)
@@ -210,11 +214,12 @@ def race(contest: Contest, device: str, budget: float, again: bool = False) -> O
         rival.gauge()
     rivals = peers + ours
     least = 3 if sum(rival.estimate for rival in rivals) < 0.5 else 2
+    pause = 0.01 * any(rival.name.startswith(OWN_POOL) for rival in peers)
     rounds: list[list[float]] = []
-    deadline = time.perf_counter() + budget * len(rivals)
+    deadline = time.perf_counter() + (budget + 2 * pause) * len(rivals)
     gc.disable()
     while len(rounds) < least or (time.perf_counter() < deadline and len(rounds) < 25):
-        rounds.append([rival.seconds() for rival in rivals])
+        rounds.append([rival.seconds(pause) for rival in rivals])
     gc.enable()
     medians = [statistics.median(times) for times in zip(*rounds)]
     seconds, peer = min(zip(medians, (rival.name for rival in peers)))

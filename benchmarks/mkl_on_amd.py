@@ -17,7 +17,7 @@ void *mkl_serv_get_cpu(void) { return yes; }
 
 
 def lift_vendor_check() -> bool:
-    """Whether there was a compiler to do it with. Call it before importing torch, whose symbols are bound on loading."""
+    """Whether there was a compiler to do it with. Call it before torch is imported."""
     if not shutil.which("cc"):
         return False
     with tempfile.TemporaryDirectory() as folder:

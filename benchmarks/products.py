@@ -62,7 +62,7 @@ def training(device: str) -> Iterator[Contest]:
         )
 
 
-@row("The same, against a backward written by hand on a kept transpose")
+@row("Both gradients, against torch by hand with a kept transpose")
 def by_hand(device: str) -> Iterator[Contest]:
     """torch's autograd transposes the matrix on each step, where we keep the order. Here torch keeps it too."""
     for label, matrix, width in at_widths(device, 1, 1.1e6):

@@ -22,19 +22,19 @@ def chart(results: dict) -> Figure:
     shown = {name: row for name, row in results.items() if row.get("headline") or row["mean"] < 1}
     names = sorted(shown, key=lambda name: -shown[name]["mean"])
     means, worst = ([shown[name][figure] for name in names] for figure in ("mean", "worst"))
-    figure = Figure((9, 1.3 + 0.24 * len(names)), layout="constrained")
+    figure = Figure((9.5, 1.3 + 0.24 * len(names)), layout="constrained")
     axes = figure.subplots()
     axes.barh(names, [mean - 1 for mean in means], 0.66, left=1, color=[_colour(mean) for mean in means])
     axes.hlines(names, worst, means, color="black", linewidth=0.8)
     axes.scatter(worst, names, 26, [_colour(ratio) for ratio in worst], edgecolors="white", linewidths=0.8, zorder=3)
-    for title, ratios, place in (("mean", means, 1.1), ("worst", worst, 1.21)):
-        options = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
-        axes.text(place, -1, title, **options)
-        for line, ratio in enumerate(ratios):
-            axes.text(place, line, f"{ratio:.{2 if ratio < 10 else 1}f}×", color=_colour(ratio), **options)
-    reach = 1.25 * max(*means, 1 / max(min(worst), 0.01))  # as far to the left as to the right
+    for title, ratios, offset in (("mean", means, 42), ("worst", worst, 88)):
+        place = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "annotation_clip": False}
+        cells = [(title, "black"), *((f"{ratio:.{2 if ratio < 10 else 1}f}×", _colour(ratio)) for ratio in ratios)]
+        for line, (text, colour) in enumerate(cells, -1):
+            axes.annotate(text, (1, line), (offset, 0), color=colour, ha="right", va="center", **place)
+    reach = 1.25 * max(*means, 1 / min(worst))  # as far to the left as to the right
     axes.set(xscale="log", xlim=(1 / reach, reach), ylim=(len(names) - 0.4, -0.6))
-    ticks = [tick for tick in (0.03, 0.1, 0.3, 1, 3, 10, 30) if 1 / reach < tick < reach]
+    ticks = [t for t in ((0.1, 0.3, 1, 3, 10) if reach < 30 else (0.01, 0.1, 1, 10, 100)) if 1 / reach < t < reach]
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.set_xlabel("The fastest peer's time over sparsa's")
     axes.minorticks_off()

@@ -36,6 +36,11 @@ def _dense_cases(device: str) -> Iterator[tuple[str, sparsa.SparseTensor]]:
             yield label, sparsa.random(shape, density, dense_dim=dense_dim, blocksize=block, device=device)
 
 
+def _by_nonzero(x: torch.Tensor) -> torch.Tensor:
+    indices = x.any(-1).nonzero().T
+    return torch.sparse_coo_tensor(indices, x[tuple(indices)], x.shape, is_coalesced=True)
+
+
 @row("Dense to sparse", 6, 3, covers="from_dense")
 def from_dense(device: str) -> Iterator[Contest]:
     for label, A in _dense_cases(device):
@@ -43,8 +48,10 @@ def from_dense(device: str) -> Iterator[Contest]:
         rivals = (
             {"torch bsr": lambda: x.to_sparse_bsr(block)} if block else {"torch coo": lambda: x.to_sparse(A.sparse_dim)}
         )
-        if A.sparse_dim == 2 and not block:
-            rivals["torch csr"] = lambda: x.to_sparse_csr(dense_dim)
+        if dense_dim:  # where torch's own conversion is very slow
+            rivals = {"torch nonzero": lambda: _by_nonzero(x)}
+        elif A.sparse_dim == 2 and not block:
+            rivals["torch csr"] = lambda: x.to_sparse_csr()
         if A.ndim == 2 and device == "cpu" and x.numel() < 2e6:  # beyond that it is far behind
             rivals["SciPy"] = lambda: (
                 scipy.sparse.bsr_array(x.numpy(), blocksize=block) if block else scipy.sparse.coo_array(x.numpy())
