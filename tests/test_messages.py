@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import sparsa
 from gpu_check.compiles import compile_for
 from sparsa.kernels.backends import forced
-from sparsa.messages import Edges, StandIn, real
+from sparsa.messages import Edges, StandIn, real, sources
 
 N, M, NNZ = 7, 6, 23
 
@@ -215,6 +215,14 @@ def test_linear_layers_leave_nothing_per_entry():
         return torch.stack([hidden.relu() @ second, hidden[:, 1:3]], 1)
 
     check(graph(), message, [x], [y], "max", [e, first, second, bias])
+
+
+def test_a_weighted_sum_of_a_linear_layer_is_one_narrower_layer():
+    A, (e, w, attention) = graph(), leaves((NNZ, 3), (8, 3), (1, 2, 4))
+    edges = Edges(A)
+    scores = [(F.linear(x, w).view(-1, 2, 4) * attention).sum(-1) for x in (edges.entries(e), e)]
+    assert [x.shape for x in sources(scores[0])] == [e.shape, (3, 2)]
+    assert_close(*[derivatives(real(x), [e, w, attention], 1) for x in scores])
 
 
 def test_towers_of_linear_layers_and_several_reductions_in_one_pass():

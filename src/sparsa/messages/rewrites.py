@@ -142,11 +142,26 @@ def stretched(term: Term, shape: Shape) -> Term:
 def added_up(term: Term, shape: Shape) -> Term:
     """`summed`, for a term that may be a concatenation."""
     if term.op != "cat":
-        return summed(term, shape)
+        return _summed_in_matrix(term, shape) or summed(term, shape)
     dim = term.detail
     if shape[dim] == 1:
         return _total([added_up(part, shape) for part in term.args])
     return joined([added_up(part, _resized(shape, dim, part.shape[dim])) for part in term.args], dim)
+
+
+def _summed_in_matrix(term: Term, shape: Shape) -> Term | None:
+    """A weighted sum of a linear layer's outputs, as attention scores are, as one narrower layer."""
+    if term.op != "mul":
+        return None
+    for layer, weights in (term.args, term.args[::-1]):
+        product = layer.args[0] if layer.op == "view" else layer
+        is_layer = product.op == "matmul" and len(product.shape) == 1 and layer.shape == term.shape
+        if is_layer and weights.op == "input" and weights.detail.place == SHARED:
+            x, matrix = product.args
+            scaled = unchanged(matrix.detail).reshape(-1, *layer.shape) * unchanged(weights.detail).reshape(weights.shape)
+            narrower = scaled.sum_to_size(len(scaled), *shape).reshape(len(scaled), -1)
+            return viewed(Term("matmul", (x, leaf(narrower, SHARED, tuple(narrower.shape))), (math.prod(shape),)), shape)
+    return None
 
 
 def _total(terms: Sequence[Term]) -> Term:

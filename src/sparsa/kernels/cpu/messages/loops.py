@@ -45,6 +45,7 @@ class _Kernel:
         self.program, self.signature, self.module = program, signature, ir.Module()
         self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), SYMBOL)
         self.function.attributes.add("nounwind")
+        self.function.attributes.alignstack = 64  # or spilled registers straddle cache lines
         self.setup = self._block()
         self.tables = {
             name: None if dtype is None else self._pointer(HEADER.index(name), dtype)
