@@ -217,6 +217,12 @@ def test_linear_layers_leave_nothing_per_entry():
     check(graph(), message, [x], [y], "max", [e, first, second, bias])
 
 
+@pytest.mark.parametrize("shape", [(20, 9), pytest.param((64, 16), marks=pytest.mark.full)])
+def test_the_gradient_of_a_matrix_too_large_for_the_registers(shape):
+    x, y, w = leaves((N, shape[1]), (M, shape[1]), shape)
+    check(graph(1100), lambda a, b: F.linear(a * b, w).tanh(), [x], [y], "mean", [w])
+
+
 def test_a_weighted_sum_of_a_linear_layer_is_one_narrower_layer():
     A, (e, w, attention) = graph(), leaves((NNZ, 3), (8, 3), (1, 2, 4))
     edges = Edges(A)

@@ -158,9 +158,13 @@ def _summed_in_matrix(term: Term, shape: Shape) -> Term | None:
         is_layer = product.op == "matmul" and len(product.shape) == 1 and layer.shape == term.shape
         if is_layer and weights.op == "input" and weights.detail.place == SHARED:
             x, matrix = product.args
-            scaled = unchanged(matrix.detail).reshape(-1, *layer.shape) * unchanged(weights.detail).reshape(weights.shape)
+            scaled = unchanged(matrix.detail).reshape(-1, *layer.shape) * unchanged(weights.detail).reshape(
+                weights.shape
+            )
             narrower = scaled.sum_to_size(len(scaled), *shape).reshape(len(scaled), -1)
-            return viewed(Term("matmul", (x, leaf(narrower, SHARED, tuple(narrower.shape))), (math.prod(shape),)), shape)
+            return viewed(
+                Term("matmul", (x, leaf(narrower, SHARED, tuple(narrower.shape))), (math.prod(shape),)), shape
+            )
     return None
 
 

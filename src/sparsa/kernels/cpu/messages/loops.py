@@ -12,7 +12,8 @@ import torch
 from llvmlite import ir
 
 from sparsa.kernels.cpu.messages.arithmetic import Arithmetic, filled, pointer_to
-from sparsa.kernels.cpu.messages.vectors import LOOP_OF, Item, Lanes, Vectors, shuffled
+from sparsa.kernels.cpu.messages.outer_products import OuterProduct, factors_of
+from sparsa.kernels.cpu.messages.vectors import LOOP_OF, Item, Lanes, Vectors, registers
 from sparsa.kernels.cpu.pointers import DOUBLE, I8, I32, I64, call
 from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program
 
@@ -96,16 +97,15 @@ class _Kernel:
         builder.position_at_end(done)
         return low
 
-    def _loop(self, start: ir.Value, stop: ir.Value, body: Arithmetic, after: Arithmetic) -> ir.PhiInstr:
+    def _loop(self, stop: ir.Value, body: Arithmetic, after: Arithmetic) -> ir.PhiInstr:
         """The counter of a loop, in a block of its own. `_close` leads into that block."""
         head = self._block().builder
         counter = head.phi(I64)
         head.cbranch(head.icmp_signed("<", counter, stop), body.builder.block, after.builder.block)
-        counter.first = start
         return counter
 
-    def _close(self, counter: ir.PhiInstr, before: Arithmetic, last: Arithmetic) -> None:
-        for builder, value in ((before.builder, counter.first), (last.builder, last.builder.add(counter, I64(1)))):
+    def _close(self, counter: ir.PhiInstr, start: ir.Value, before: Arithmetic, last: Arithmetic) -> None:
+        for builder, value in ((before.builder, start), (last.builder, last.builder.add(counter, I64(1)))):
             counter.add_incoming(value, builder.block)
             builder.branch(counter.parent)
 
@@ -127,24 +127,17 @@ class _Kernel:
                     address = builder.bitcast(item.at(builder, start, 1), I8.as_pointer())
                     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
-    def _registers(self, vectors: Vectors) -> list[_Register]:
+    def _registers(self, products: dict[int, OuterProduct]) -> list[_Register]:
         """In an order that keeps together the same lanes of different outputs, which share their steps."""
-        ranked = []
+        ranked, builder = [], self.setup.builder
         for n, (output, (size,)) in enumerate(zip(self.program.outputs, self.program.shapes)):
-            all_lanes = vectors.registers(size)
-            for index, lanes in enumerate(all_lanes):
-                slot = None
-                if output.place != ENTRY:
-                    slot = self.setup.builder.alloca(ir.VectorType(self.setup.element, len(lanes)))
-                ranked.append((index / len(all_lanes), _Register(n, lanes, slot)))
+            all_lanes = registers(size, self.program.dtype)
+            kind = None if output.place == ENTRY else ir.VectorType(self.setup.element, len(all_lanes[0]))
+            slots = products[n].slots(builder) if n in products else [kind and builder.alloca(kind) for _ in all_lanes]
+            ranked += [(k / len(slots), _Register(n, *register)) for k, register in enumerate(zip(all_lanes, slots))]
         return [register for _, register in sorted(ranked, key=lambda pair: pair[0])]
 
-    def _store(self, block: Arithmetic, item: Item, lanes: Lanes, value: ir.Value) -> None:
-        count, stored = len(lanes) - lanes.count(None), block.narrowed(value, item.dtype)
-        address = item.at(block.builder, lanes[0] or 0, count)
-        block.builder.store(shuffled(block.builder, stored, stored, range(count)), address, align=1)
-
-    def _results(self, block: Arithmetic, index: ir.Value, place: str, is_partial: bool) -> dict[int, Item]:
+    def _results(self, block: Arithmetic, index: ir.Value, place: str, is_partial: bool = False) -> dict[int, Item]:
         """Item `index` of each output at `place`, or of its partial results."""
         program = self.program
         first = self.first_output + is_partial * len(program.outputs)
@@ -155,68 +148,85 @@ class _Kernel:
         }
 
     def _finish(
-        self, block: Arithmetic, items: dict[int, Item], registers: Sequence[_Register], is_empty: ir.Value | None
+        self, block: Arithmetic, items: dict[int, Item], sums: Sequence[_Register], is_empty: ir.Value | None
     ) -> None:
-        for output, lanes, slot in registers:
+        for output, lanes, slot in sums:
             if output in items:
                 total = block.builder.load(slot)
                 if is_empty is not None and output in self.program.extremes:
                     total = block.builder.select(is_empty, total.type(None), total)
-                self._store(block, items[output], lanes, total)
+                items[output].store(block, lanes, total)
+
+    def _vectors(self, loops: Sequence[Arithmetic], index: dict[str, ir.Value]) -> Vectors:
+        inputs = {}
+        for n, (_, _, (size,), (_, place)) in self.program.inputs.items():
+            builder = loops[LOOP_OF[place]].builder
+            item = self._item(builder, self.first_input + n, self.signature.inputs[n], index[place], size)
+            inputs[n] = item._replace(is_constant=True)
+        return Vectors(self.program, loops, inputs, {n: self._number(n) for n in range(self.signature.numbers)})
+
+    def _each_entry(
+        self, task: Arithmetic, row: Arithmetic, entry: Arithmetic, index: dict[str, ir.Value]
+    ) -> tuple[list[_Register], list[OuterProduct]]:
+        """Start the sums in `task` or `row`, and add to them in `entry`."""
+        program, products = self.program, {}
+        vectors, per_entry = self._vectors((self.setup, row, entry), index), self._results(entry, index[ENTRY], ENTRY)
+        for n, (step, output) in enumerate(zip(program.results, program.outputs)):
+            if output.place == SHARED and (factors := factors_of(program, step)):
+                products[n] = OuterProduct(program, step, factors, self.setup)
+                products[n].start(task.builder)
+        sums = self._registers(products)
+        for output, lanes, total in sums:
+            step, (place, _, reduction) = program.results[output], program.outputs[output]
+            if total is None:
+                per_entry[output].store(entry, lanes, vectors.value(step, lanes))
+            elif output not in products:
+                (row if place == ROW else task).builder.store(filled(total.allocated_type, _STARTS[reduction]), total)
+                so_far = entry.builder.load(total)
+                if reduction == "sum":
+                    entry.builder.store(vectors.added(so_far, step, lanes), total)
+                else:
+                    entry.builder.store(entry.better(vectors.value(step, lanes), so_far, reduction == "max"), total)
+        for product in products.values():
+            product.put(entry, vectors)
+        for product in products.values():
+            product.flush(entry.builder, is_last=False)
+        return sums, list(products.values())
+
+    def _end_row(self, block: Arithmetic, piece: ir.Value, sums: Sequence[_Register], is_empty: ir.Value) -> None:
+        builder, target = block.builder, self._through(block.builder, "targets", piece)
+        if self.tables["targets"] is None:
+            return self._finish(block, self._results(block, target, ROW), sums, is_empty)
+        with builder.if_else(builder.icmp_signed("<", target, I64(0)), likely=False) as (is_part, is_whole):
+            with is_part:
+                self._finish(block, self._results(block, builder.not_(target), ROW, is_partial=True), sums, None)
+            with is_whole:
+                self._finish(block, self._results(block, target, ROW), sums, is_empty)
 
     def build(self) -> ir.Module:
-        program, setup = self.program, self.setup
         taking, task_start, row_start, entry, row_end, task_end, done = (self._block() for _ in range(7))
         task = taking.builder.atomic_rmw("add", self.function.args[0], I64(1), "monotonic")
         has_task = taking.builder.icmp_signed("<", task, self._word(HEADER.index("tasks")))
         taking.builder.cbranch(has_task, task_start.builder.block, done.builder.block)
         done.builder.ret_void()
 
-        bounds = [self._first_piece(task_start.builder, task_start.builder.add(task, I64(n))) for n in range(2)]
-        piece = self._loop(*bounds, row_start, task_end)
-        start, end = (
-            self._through(row_start.builder, "indptr", row_start.builder.add(piece, I64(n))) for n in range(2)
-        )
-        slot = self._loop(start, end, entry, row_end)
+        first, last = (self._first_piece(task_start.builder, task_start.builder.add(task, I64(n))) for n in (0, 1))
+        piece = self._loop(last, row_start, task_end)
+        start, end = (self._through(row_start.builder, "indptr", row_start.builder.add(piece, I64(n))) for n in (0, 1))
+        slot = self._loop(end, entry, row_end)
         self._read_ahead(entry.builder, slot)
         index = {SHARED: I64(0), ROW: self._through(row_start.builder, "owners", piece)}
         index |= {COL: self._through(entry.builder, "cols", slot), ENTRY: self._through(entry.builder, "order", slot)}
+        sums, products = self._each_entry(task_start, row_start, entry, index)
+        self._close(slot, start, row_start, entry)
+        self._end_row(row_end, piece, sums, row_end.builder.icmp_signed("==", start, end))
+        self._close(piece, first, task_start, row_end)
 
-        loops, inputs = (setup, row_start, entry), {}
-        for n, (_, _, (size,), (_, place)) in program.inputs.items():
-            builder = loops[LOOP_OF[place]].builder
-            inputs[n] = self._item(builder, self.first_input + n, self.signature.inputs[n], index[place], size)
-        vectors = Vectors(program, loops, inputs, {n: self._number(n) for n in range(self.signature.numbers)})
-        registers, per_entry = self._registers(vectors), self._results(entry, index[ENTRY], ENTRY, False)
-        for output, lanes, total in registers:
-            step, (place, _, reduction) = program.results[output], program.outputs[output]
-            if total is None:
-                self._store(entry, per_entry[output], lanes, vectors.value(step, lanes))
-                continue
-            (row_start if place == ROW else task_start).builder.store(
-                filled(total.allocated_type, _STARTS[reduction]), total
-            )
-            so_far = entry.builder.load(total)
-            if reduction == "sum":
-                entry.builder.store(vectors.added(so_far, step, lanes), total)
-            else:
-                entry.builder.store(entry.better(vectors.value(step, lanes), so_far, reduction == "max"), total)
-        self._close(slot, row_start, entry)
-
-        builder = row_end.builder
-        target, is_empty = self._through(builder, "targets", piece), builder.icmp_signed("==", start, end)
-        if self.tables["targets"] is None:
-            self._finish(row_end, self._results(row_end, target, ROW, False), registers, is_empty)
-        else:
-            with builder.if_else(builder.icmp_signed("<", target, I64(0)), likely=False) as (is_part, is_whole):
-                with is_part:
-                    self._finish(row_end, self._results(row_end, builder.not_(target), ROW, True), registers, None)
-                with is_whole:
-                    self._finish(row_end, self._results(row_end, target, ROW, False), registers, is_empty)
-        self._close(piece, task_start, row_end)
-        self._finish(task_end, self._results(task_end, task, SHARED, True), registers, None)
-        task_end.builder.branch(taking.builder.block)
-        setup.builder.branch(taking.builder.block)
+        for product in products:
+            product.flush(task_end.builder, is_last=True)
+        self._finish(task_end, self._results(task_end, task, SHARED, is_partial=True), sums, None)
+        for block in (self.setup, task_end):
+            block.builder.branch(taking.builder.block)
         return self.module
 
 

@@ -4,6 +4,7 @@ Sizes are constants, so the code is straight. It is emitted on demand: a request
 each lane, and equal requests share their result. Each step is emitted in the outermost loop that it varies in.
 """
 
+import functools
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
@@ -25,11 +26,18 @@ class Item(NamedTuple):
 
     address: ir.Value
     dtype: torch.dtype
+    is_constant: bool = False  # nothing writes to it while the kernel runs
 
     def at(self, builder: ir.IRBuilder, start: int, count: int) -> ir.Value:
         """The address of a vector of `count` elements from `start` on."""
         kind = ir.VectorType(pointer_to(self.dtype).stored, count)
         return builder.bitcast(builder.gep(self.address, [I64(start)]) if start else self.address, kind.as_pointer())
+
+    def store(self, block: Arithmetic, lanes: Lanes, value: ir.Value) -> None:
+        """Write one of the `registers` of the row."""
+        count, stored = len(lanes) - lanes.count(None), block.narrowed(value, self.dtype)
+        address = self.at(block.builder, lanes[0] or 0, count)
+        block.builder.store(shuffled(block.builder, stored, stored, range(count)), address, align=1)
 
 
 def shuffled(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int | None]) -> ir.Value:
@@ -41,6 +49,12 @@ def shuffled(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Se
 
 def _covering(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def registers(size: int, dtype: torch.dtype) -> list[Lanes]:
+    """How so many elements lie in registers."""
+    width = min(lanes_of(dtype), _covering(size))
+    return [tuple([n if n < size else None for n in range(at, at + width)]) for at in range(0, size, width)]
 
 
 class Vectors:
@@ -56,11 +70,6 @@ class Vectors:
             self.levels.append(LOOP_OF[detail[1]] if op == "input" else max([self.levels[n] for n in args], default=0))
         self._values: dict[tuple[int, Lanes], ir.Value] = {}
         self._totals: dict[tuple[int, int], ir.Value] = {}
-
-    def registers(self, size: int) -> list[Lanes]:
-        """How so many elements lie in registers."""
-        width = min(self.width, _covering(size))
-        return [tuple([n if n < size else None for n in range(at, at + width)]) for at in range(0, size, width)]
 
     def value(self, step: int, lanes: Lanes) -> ir.Value:
         """A vector with those elements of a step."""
@@ -125,7 +134,8 @@ class Vectors:
             return (yield from self._picked(step, lanes, loop))
         item = self.inputs[self.steps[step].detail[0]]
         stored = loop.builder.load(item.at(loop.builder, low, count), align=1)
-        stored.set_metadata("invariant.load", loop.builder.module.add_metadata([]))
+        if item.is_constant:
+            stored.set_metadata("invariant.load", loop.builder.module.add_metadata([]))
         order = [n if n is None else n - low for n in lanes]
         if count < len(lanes) and order[:count] == list(range(count)) and len(used) == count:
             # Spare lanes get zeros, as stray bits could be subnormal, and slow.
@@ -152,11 +162,11 @@ class Vectors:
         """One register of a sum."""
         _, (arg,), _, (_, count, inner) = self.steps[step]
         if inner >= self.width or not is_power_of_two(inner):
-            total = None
+            chains: list[ir.Value | None] = [None] * (1 + (count >= 8))  # or each addition would wait for the last
             for k in range(count):
                 terms = tuple([n if n is None else (n // inner * count + k) * inner + n % inner for n in lanes])
-                total = yield from self._plus(total, arg, terms, loop)
-            return total
+                chains[k % len(chains)] = yield from self._plus(chains[k % len(chains)], arg, terms, loop)
+            return functools.reduce(loop.add, chains)
         # Each sum is first brought down to `span` lanes. Several of those may share a register.
         run, outers = count * inner, [n // inner for n in lanes[::inner] if n is not None]
         span = min(self.width, _covering(run))
