@@ -154,6 +154,13 @@ def test_part_of_a_state_dict_loads_only_where_it_fits():
     _assert_same(weight(), 2 * A)
 
 
+def test_a_load_in_inference_mode_leaves_ordinary_buffers():
+    model, source = SparseLinear(A, False, blocksize=2), SparseLinear(B, False, blocksize=2)
+    with torch.inference_mode():
+        model.load_state_dict(source.state_dict())
+    assert not any(buffer.is_inference() for buffer in model.buffers()) and model(X.T).tolist() == [[54, 60]]
+
+
 def test_no_gradient_is_carried_to_another_pattern():
     weight = SparseParameter(A)
     (weight() @ X).sum().backward()

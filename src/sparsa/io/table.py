@@ -117,21 +117,21 @@ class Table:
 
 def _respelled(words: list[str], dtype: np.dtype, is_pattern: bool) -> list[str]:
     """A line as NumPy takes it: integers as digits, exponents with `e`, and no value of 1 after a pattern's indices."""
-    if is_pattern and len(words) == len(dtype) + 1 and whole_number(words[-1]) == 1:
+    columns = len(dtype.names or ())
+    if is_pattern and len(words) == columns + 1 and whole_number(words[-1]) == 1:
         words = words[:-1]
     words = [word.translate(_FORTRAN_EXPONENTS) for word in words]
-    for column, word in enumerate(words[: len(dtype)]):
+    for column, word in enumerate(words[:columns]):
         if not word.isdecimal() and dtype[column].kind == "i" and (number := whole_number(word)) is not None:
             words[column] = str(number)
     return words
 
 
 def _why_unreadable(words: list[str], written: list[str], dtype: np.dtype, is_pattern: bool) -> str | None:
-    if len(words) != len(dtype):
-        hint = ": a pattern has no values but 1, so write 'real' in the banner" * (
-            is_pattern and len(words) > len(dtype)
-        )
-        return f"expected {len(dtype)} columns, but found {len(words)}: {' '.join(written)[:80]!r}{hint}"
+    columns = len(dtype.names or ())
+    if len(words) != columns:
+        hint = ": a pattern has no values but 1, so write 'real' in the banner" * (is_pattern and len(words) > columns)
+        return f"expected {columns} columns, but found {len(words)}: {' '.join(written)[:80]!r}{hint}"
     for column, word in enumerate(words):
         try:
             np.loadtxt([word], dtype[column], comments=None)

@@ -52,6 +52,7 @@ class Signed:
         is_there = device == self.pattern.device or device.type == "meta"
         return self if is_there else Signed(self.pattern.to(device), self.checksum)
 
+    @structural
     def signs(self, device: torch.device) -> Tensor:
         """The checksum as a buffer, the lowest bit first."""
         return torch.tensor([1.0 if self.checksum >> bit & 1 else -1.0 for bit in range(BITS)], device=device)

@@ -16,7 +16,7 @@ from sparsa.nn.checksum import Signed
 from sparsa.nn.state import KEYS, Refused, State, checked_state, header_of, positions_of
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import is_plain, version_of
+from sparsa.torch_internals import is_plain, structural, version_of
 
 _CALL_IT = "a SparseParameter is a module: call it to get its tensor, as in weight() @ x"
 
@@ -48,14 +48,13 @@ class SparseParameter(torch.nn.Module):
         super().__init__()
         check_sparse(A)
         values = A.values.detach().clone(memory_format=torch.contiguous_format)
-        is_inexact = values.is_floating_point() or values.is_complex()
-        if requires_grad and not is_inexact:
+        if requires_grad and not _is_inexact(values):
             raise TypeError(f"values of {A.dtype} cannot be trained: convert them, or pass requires_grad=False")
         if mask is not None:
             check_dense(mask, "mask", A.device)
             if mask.shape != values.shape:
                 raise ValueError(f"the mask must have the values' shape {tuple(values.shape)}, not {tuple(mask.shape)}")
-        self.values = torch.nn.Parameter(values, requires_grad) if is_inexact else values
+        self.values = torch.nn.Parameter(values, requires_grad) if _is_inexact(values) else values
         self.register_buffer("mask", _as_buffer(mask))
         self._hold(Signed(A.pattern))
         self.register_state_dict_post_hook(_describe)
@@ -121,9 +120,9 @@ class SparseParameter(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_pattern" in state:  # pickled whole, in format version 1
-            header, indices = self._buffers.pop("header"), self._buffers.pop("indices")
+            saved = {name: state["_buffers"].pop(name) for name in ("header", "indices")} | {"values": self.values}
             own = State(Signed(vars(self).pop("_pattern")), self.values, None)
-            self._hold(checked_state({"header": header, "indices": indices, "values": self.values}, own).signed)
+            self._hold(checked_state(saved, own).signed)
             self.register_buffer("mask", None)
             self.register_state_dict_post_hook(_describe)
 
@@ -150,10 +149,15 @@ class SparseParameter(torch.nn.Module):
 
 
 def holds_constants(module: SparseParameter) -> bool:
-    """Whether the values are a plain attribute, of which torch knows nothing."""
-    return "values" in vars(module)
+    """Whether the values are integers or booleans in a plain attribute, of which torch knows nothing."""
+    return "values" in vars(module) and not _is_inexact(module.values)
 
 
+def _is_inexact(values: Tensor) -> bool:
+    return values.is_floating_point() or values.is_complex()
+
+
+@structural
 def _as_buffer(mask: Tensor | None) -> Tensor | None:
     """Floats, which every average leaves zero or non-zero. Torch cannot average booleans, and truncates integers."""
     return None if mask is None else (mask != 0).to(torch.float16).contiguous()
