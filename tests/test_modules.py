@@ -282,13 +282,14 @@ class Model(torch.nn.Module):
         W = torch.tensor([[1.0, 0], [2, 3]])
         self.layer = SparseLinear(sparsa.from_dense(W.roll(rank, 1)), bias=False)
         self.blocked = SparseLinear(sparsa.from_dense(W.roll(rank, 1)), bias=False, blocksize=2)
-        self.graph = SparseParameter(sparsa.eye(2) if rank == 0 else sparsa.from_dense(W), requires_grad=False)
+        self.resized = SparseParameter(sparsa.eye(2) if rank == 0 else sparsa.from_dense(W))
+        self.graph = SparseParameter(sparsa.from_dense(torch.eye(2).roll(rank, 0)), requires_grad=False)
         self.counts = SparseParameter(sparsa.from_dense(W.long() * (1 + rank)), requires_grad=False)
         self.own = SparseParameter(sparsa.from_dense(W.roll(rank, 0)), requires_grad=False)
         self._ddp_params_and_buffers_to_ignore = ["own.values", "_orig_mod.own.values"]
 
     def forward(self, x):
-        return self.graph() @ (self.layer(x) + self.blocked(x))
+        return self.graph() @ (self.resized() @ (self.layer(x) + self.blocked(x)))
 
 def work(rank):
     dist.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
@@ -300,6 +301,7 @@ def work(rank):
     assert out.tolist() == [2 * (rank + 1), 64 * (rank + 1)], out
     assert model.layer.weight.values.grad.tolist() == [3, 3, 30]
     assert model.blocked.weight.values.grad.tolist() == [[[3, 0], [3, 30]]]
+    assert model.resized.values.grad.tolist() == [6, 192]
     assert model.counts.values.tolist() == [1, 2, 3]
     assert model.own().to_dense()[rank].tolist() == [1, 0]
     dist.barrier()
