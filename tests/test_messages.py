@@ -193,7 +193,10 @@ def check_random(seed, order):
     def message(*operands):
         return expression(*operands) + noise
 
-    check(graph(seed=seed), message, [x], [y, z], reduce, closed, order, reasons=None, rtol=1e-7, atol=1e-7)
+    A = graph(seed=seed)
+    if seed % 2:  # as PyG's graphs come
+        A = sparsa.Pattern(A.indices[:, A.indices[1].argsort()], A.shape)
+    check(A, message, [x], [y, z], reduce, closed, order, reasons=None, rtol=1e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize("seed", [*range(4), *[pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 40)]])
@@ -258,6 +261,22 @@ class Doubled(torch.autograd.Function):
         return grad * 3
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.contiguous()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def _hooked(a, b):
+    c = a * b
+    c.register_hook(lambda grad: 2 * grad)
+    return c.sin()
+
+
 def _in_place(a, b):
     a += b
     return Doubled.apply(F.relu(a, inplace=True))
@@ -286,6 +305,10 @@ def _without_gradients(a, b):
         (lambda a, b: Doubled.apply(torch.cat([a * b, b], 1)), ["mul"]),
         (lambda a, b: a[:, 0] * b.T[1], ["T"]),
         (lambda a, b: a * b.new_ones(b.size(1)) + torch.ones(1, 3).expand_as(b) * len(a) / a.numel(), []),
+        (lambda a, b: torch.max(F.normalize(a - b), b) + F.prelu(a, torch.ones(3, dtype=a.dtype) / 3), []),
+        (lambda a, b: torch.mul(*(a * b).chunk(3, -1)[1:]) + sum(b.unbind(1))[:, None] + a.split([1, 2], 1)[0], []),
+        (lambda a, b: Reversed.apply(b) * b.cumsum(1), ["contiguous"]),
+        (_hooked, ["register_hook"]),
         (_in_place, ["mul"]),
         (_through_a_view, ["mul", "setitem"]),
         (_without_gradients, ["abs"]),
@@ -450,6 +473,27 @@ def test_a_stand_in_passes_for_a_tensor(mode):
         assert real(x_j) is real(x_j)
         real(x_j).add_(1)
         assert_close(edges.values(x_j * 3), (x[A.indices[1]] * 2 + 1) * 3)
+
+
+def test_a_stand_in_that_is_kept_outlives_its_inputs():
+    A, x, kept = graph(), torch.ones(M, 2), []
+    sparsa.propagate(A, lambda b: kept.append(b * 2) or b, cols=x)
+    x.zero_()
+    assert_close(kept[0].sum(0), torch.full((2,), 2.0 * NNZ))
+
+
+def test_an_input_that_no_gradient_reads_may_be_written_to():
+    A, (x,), results = graph(shape=(N, N)), leaves((N, 2)), []
+    for way in (fused, plainly):
+        hidden = 2 * x
+        hidden += way(A, lambda b: b, cols=[hidden], reduce="mean")
+        results.append(derivatives(hidden, [x], 2))
+    assert_close(*results)
+
+
+def test_a_difference_of_far_coordinates_keeps_its_digits():
+    points, weight = 1e5 + torch.randn(N, 3), torch.randn(8, 3)
+    check(graph(shape=(N, N)), lambda a, b: F.linear(b - a, weight), [points], [points], order=0, rtol=1e-5, atol=1e-5)
 
 
 def test_errors():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,7 +25,7 @@ from sparsa.kernels.messages.expression import (
 )
 from sparsa.messages.functions import term_of
 from sparsa.messages.rewrites import leaf, unchanged
-from sparsa.messages.stand_in import StandIn, real, stand_in
+from sparsa.messages.stand_in import StandIn, real, settle, stand_in
 from sparsa.pattern import Pattern
 from sparsa.primitives.messages import Call, Where, fused, is_fusable, pull_back, shared_extreme
 from sparsa.torch_internals import nothing_intercepts
@@ -57,6 +58,7 @@ class Edges:
         self.records = not torch.compiler.is_compiling() and nothing_intercepts() and self.nnz > 0
         self.tracks_gradients = torch.is_grad_enabled()
         self.reasons: list[str] = []
+        self.stand_ins: list[weakref.ref[StandIn]] = []
 
     def is_like(self, other: Edges) -> bool:
         """Whether the stand-ins of both can be mixed."""
@@ -139,9 +141,11 @@ class Edges:
         self._check(messages)
         return real(messages, None)
 
-    def softmax(self, scores: Tensor) -> Tensor:
-        """The softmax within each row."""
-        return self.entries(primitives.softmax(self.values(scores), self.where.coords, self.where.rows))
+    def close(self) -> None:
+        """Compute the stand-ins that someone has kept, while what they were recorded from is as it was."""
+        for reference in self.stand_ins:
+            if (kept := reference()) is not None:
+                settle(kept, "keeping it")
 
     def reduce(self, messages: Tensor, reduction: str) -> Tensor:
         """One of `REDUCTIONS` over the entries of each row; 0 for a row with none."""
@@ -162,7 +166,7 @@ class Edges:
         results = iter(self._evaluated([term for term in terms if term is not None], outputs) if outputs else ())
         totals = [self._unfused(*request) if term is None else next(results) for term, request in zip(terms, requests)]
         return [
-            as_dtype(total / self._counts(total), x.dtype) if reduction == "mean" else total
+            as_dtype(total.div_(self._counts(total)), x.dtype) if reduction == "mean" else total
             for total, (x, reduction) in zip(totals, requests)
         ]
 

@@ -17,14 +17,13 @@ from sparsa.messages import formulas, rewrites
 from sparsa.messages.formulas import Formula
 from sparsa.messages.rewrites import by_parts, leaf
 from sparsa.messages.stand_in import FACTS, RULES, VIEWS, StandIn, rewrite, stand_in, with_likenesses
-from sparsa.primitives.messages import is_fusable
+from sparsa.primitives.messages import FLOATS, is_fusable
 from sparsa.torch_internals import any_autocast, is_plain, parse_to
 
 if TYPE_CHECKING:
     from sparsa.messages.edges import Edges
 
 Rule = Callable[..., Any]
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # CUDA's autocast gives these a float32 result.
 _WIDENED = frozenset(
     "exp expm1 log log1p log2 log10 pow __pow__ __rpow__ __rtruediv__ reciprocal rsqrt softplus".split()
@@ -75,7 +74,7 @@ def common_type(operands: Sequence[Any]) -> torch.dtype:
             scalars.append(torch.get_default_dtype())
         scalars += [torch.int64] * any([type(x) is int for x in operands])
         dtype = functools.reduce(torch.promote_types, scalars, dtype)
-    if dtype not in _FLOATS and dtype != torch.bool:
+    if dtype not in FLOATS and dtype != torch.bool:
         raise Unfusable
     return dtype
 
@@ -126,11 +125,19 @@ def _truth(formula: Formula, takes_floats: bool) -> Rule:
     return record
 
 
+def _of_two_tensors(recorder: Rule, edges: Edges, input: Tensor, other: Tensor) -> StandIn:
+    if not isinstance(other, Tensor):
+        raise Unfusable
+    return recorder(edges, input, other)
+
+
 for _name, _formula in formulas.ARITHMETIC.items():
     rule(_name)(_arithmetic(_name, _formula))
     rule(_name + "_")(_arithmetic(_name, _formula, writes=True))
 for _name, _formula in (formulas.COMPARISONS | formulas.LOGIC).items():
     rule(_name)(_truth(_formula, _name in formulas.COMPARISONS))
+for _name in ("max", "min"):
+    rule(_name)(functools.partial(_of_two_tensors, RULES[getattr(torch, _name + "imum")]))
 RULES[Tensor.where] = lambda edges, input, condition, other: RULES[torch.where](edges, condition, input, other)
 
 for _function in named(
@@ -151,7 +158,7 @@ def _to(edges: Edges, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return with_likenesses(Tensor.to)(edges, x, *args, **kwargs)
     device, dtype = (args[0].device, args[0].dtype) if args and isinstance(args[0], Tensor) else (None, None)
     device, dtype, *_ = parse_to(*args, **kwargs) if device is None else (device, dtype)
-    if device not in (None, edges.device) or dtype not in (None, x.dtype, *_FLOATS) or "copy" in kwargs:
+    if device not in (None, edges.device) or dtype not in (None, x.dtype, *FLOATS) or "copy" in kwargs:
         raise Unfusable
     if dtype in (None, x.dtype):
         return x
@@ -228,6 +235,13 @@ def _norm(edges: Edges, input: StandIn, p: Any = 2, dim: Any = None, keepdim: bo
 
 
 RULES[torch.linalg.vector_norm] = _norm
+
+
+@rule("normalize")
+def _normalize(
+    edges: Edges, input: StandIn, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
+) -> Tensor:
+    return input / _norm(edges, input, p, dim, True, out=out).clamp_min(eps)
 
 
 @rule("linear")

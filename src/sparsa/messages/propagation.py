@@ -35,20 +35,23 @@ def _flattened(operands: Operands, name: str, leading: tuple[int, ...], device: 
     return flat
 
 
+def _reduced(edges: Edges, messages: Tensor, reduce: str | None) -> Tensor:
+    return edges.values(messages) if reduce is None else edges.reduce(messages, reduce)
+
+
 def _propagate(
     pattern: Pattern, message: Callable[..., Tensor], rows: Operands, cols: Operands, reduce: str | None
 ) -> Tensor | SparseTensor:
     *batch, height, width = pattern.shape
     edges = Edges(unblocked_pattern(pattern))
-    messages = message(
-        *[edges.rows(x) for x in _flattened(rows, "rows", (*batch, height), pattern.device)],
-        *[edges.cols(x) for x in _flattened(cols, "cols", (*batch, width), pattern.device)],
-    )
+    operands = [edges.rows(x) for x in _flattened(rows, "rows", (*batch, height), pattern.device)]
+    operands += [edges.cols(x) for x in _flattened(cols, "cols", (*batch, width), pattern.device)]
+    out = _reduced(edges, message(*operands), reduce)
+    del operands  # or `close` would take them for kept
+    edges.close()
     if reduce is None:
-        values = edges.values(messages)
-        check_dense(values, "the messages", pattern.device)
-        return in_blocks_of(pattern, values)
-    out = edges.reduce(messages, reduce)
+        check_dense(out, "the messages", pattern.device)
+        return in_blocks_of(pattern, out)
     return out.reshape(*batch, height, *out.shape[1:]) if batch else out
 
 

@@ -104,7 +104,10 @@ def narrowed(term: Term, dim: int, start: int, stop: int) -> Term:
             args = tuple([narrow(x, dim, start, stop) if x.shape and x.shape[dim] > 1 else x for x in args])
         return expanded(args[0], shape) if op == "expand" else Term(op, args, shape, term.detail)
 
-    return narrow(term, dim, start, stop)
+    try:
+        return narrow(term, dim, start, stop)
+    finally:
+        narrow.cache_clear()  # it refers to itself, so the tensors would stay until a collection
 
 
 def by_parts(function: Callable[..., Term], *operands: object) -> Term:
@@ -187,6 +190,8 @@ def _shares(term: Term, weight: Tensor) -> list[tuple[Term, Tensor]]:
         weights: Sequence[Tensor] = weight.split([part.shape[-1] for part in term.args], 1)
     elif term.op == "input" or not _is_linear(term):
         return [(term, weight)]
+    elif term.op == "sub" and term.size * len(weight) <= _LARGEST_MATRIX // 4:
+        return [(term, weight)]  # a difference of coordinates is cheap here, and would lose digits after the product
     elif term.op == "matmul":
         return _shares(term.args[0], weight @ as_dtype(unchanged(term.args[1].detail), weight.dtype).T)
     else:

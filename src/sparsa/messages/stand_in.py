@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from sparsa.kernels.messages.derivatives import CONSTANT_OPS
 from sparsa.kernels.messages.expression import ENTRY, Term, Unfusable, in_order
 from sparsa.messages.rewrites import leaf
 from sparsa.primitives.messages import is_fusable
-from sparsa.torch_internals import pytree, version_of
+from sparsa.torch_internals import nothing_intercepts, pytree, version_of
 from sparsa.torch_internals.stand_ins import as_ordinary_tensors, hollow, writes_to
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class StandIn(Tensor):
             first = args[0] if args and type(args[0]) is StandIn else _stand_ins(args, kwargs)[0]
             try:
                 # Gradients are off within a custom `autograd.Function`, whose result must be real.
-                if torch.is_grad_enabled() == first.edges.tracks_gradients:
+                if torch.is_grad_enabled() == first.edges.tracks_gradients and nothing_intercepts():
                     result = rule(first.edges, *args, **kwargs)
                     return _as_views(result, function, args, kwargs) if function in VIEWS else result
             except (Unfusable, TypeError):  # for arguments that no rule takes, torch has the answer or the error
@@ -122,11 +123,15 @@ def _as_views(result: Any, function: Callable, args: tuple, kwargs: dict) -> Any
 
 
 def _on_real_tensors(function: Callable, name: str, args: tuple, kwargs: dict) -> Any:
-    make_real = settle if name in _WATCHERS else real
-    real_args, real_kwargs = pytree.tree_map_only(StandIn, lambda x: make_real(x, name), (args, kwargs))
+    def make_real(x: StandIn) -> Tensor:
+        value = (settle if name in _WATCHERS else real)(x, name)
+        # A custom `Function` that returned the kept tensor itself would replace its history.
+        return value.detach() if x.edges.tracks_gradients and not torch.is_grad_enabled() else value
+
+    real_args, real_kwargs = pytree.tree_map_only(StandIn, make_real, (args, kwargs))
     result = function(*real_args, **real_kwargs)
     if args and isinstance(target := args[0], StandIn) and result is real_args[0] and is_fusable(result):
-        rewrite(target, leaf(result, ENTRY, tuple(result.shape[1:])))  # it may have been written to
+        rewrite(target, leaf(real(target), ENTRY, tuple(result.shape[1:])))  # it may have been written to
     return result
 
 
@@ -202,6 +207,7 @@ def _hollow(edges: Edges, term: Term, dtype: torch.dtype) -> StandIn:
     shape = torch.Size((edges.nnz, *term.shape))
     x = hollow(StandIn, shape, dtype, edges.device)
     x.edges, x.term, x.shape, x.dtype = edges, term, shape, dtype
+    edges.stand_ins.append(weakref.ref(x))
     return x
 
 

@@ -16,6 +16,8 @@ from sparsa.kernels.plans import Key
 from sparsa.primitives.segments import gather, segment_extreme, segment_sum
 from sparsa.torch_internals import is_plain, is_transformed, nothing_intercepts, untraced
 
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
 
 class Call(NamedTuple):
     """All of a call but its tensors. `shapes` are those of the outputs."""
@@ -29,7 +31,7 @@ class Call(NamedTuple):
 def is_fusable(x: Tensor) -> bool:
     """Whether generated kernels can read `x`."""
     is_dense = is_plain(x) and x.layout == torch.strided and x.numel() > 0
-    return is_dense and x.dtype in _FLOATS and passes.emitter(x) is not None
+    return is_dense and x.dtype in FLOATS and passes.emitter(x) is not None
 
 
 def shared_extreme(values: Tensor, coords: Tensor, key: Key, is_max: bool) -> Tensor:
@@ -44,7 +46,6 @@ def shared_extreme(values: Tensor, coords: Tensor, key: Key, is_max: bool) -> Te
     return torch.where(top.isfinite(), top + (mean - mean.detach()), mean).to(values.dtype)
 
 
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _TORCH_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
     "expand": lambda x: x,
@@ -93,6 +94,10 @@ def _run(call: Call, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(passes.run(call.program, call.where, inputs, call.numbers, call.shapes))
 
 
+def _wanted(inputs: Sequence[Tensor], needs: Sequence[bool]) -> tuple[torch.dtype | None, ...]:
+    return tuple([x.dtype if needed else None for x, needed in zip(inputs, needs)])
+
+
 def _unfused_gradients(
     call: Call, inputs: Sequence[Tensor], needs: Sequence[bool], grads: dict[int, Tensor]
 ) -> dict[int, Tensor]:
@@ -118,8 +123,7 @@ def pull_back(
         shapes = [top.shape for top in tops.values()]
         ties = _run(call._replace(program=counting, shapes=shapes), [*inputs, *tops.values()])
         grads = grads | {n: as_dtype(grads[n], program.dtype) / tie.clamp_(min=1) for n, tie in zip(tops, ties)}
-    wanted = tuple([x.dtype if needed else None for x, needed in zip(inputs, needs)])
-    backward, positions = derivatives.gradients(program, wanted, tuple(grads))
+    backward, positions = derivatives.gradients(program, _wanted(inputs, needs), tuple(grads))
     if not positions:
         return {}
     call = Call(backward, call.where, call.numbers, [inputs[n].shape for n in positions])
@@ -130,8 +134,11 @@ class Propagate(Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = _run(call, inputs)
-        ctx.call = call
-        ctx.save_for_backward(*inputs, *[outputs[n] for n in call.program.extremes])
+        program, ctx.call = call.program, call
+        # An input that no gradient reads is not kept, and so may be written to.
+        read = derivatives.gradients(program, _wanted(inputs, ctx.needs_input_grad[1:]), tuple(range(len(outputs))))[0]
+        kept = [x if n in read.inputs else x.new_zeros(()).expand(x.shape) for n, x in enumerate(inputs)]
+        ctx.save_for_backward(*kept, *[outputs[n] for n in program.extremes])
         ctx.set_materialize_grads(False)  # a missing gradient is not zero: 0 * inf would be NaN
         return outputs
 

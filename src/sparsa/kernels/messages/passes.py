@@ -16,6 +16,7 @@ from sparsa.kernels.memory import empty, packed, require_fit
 from sparsa.kernels.messages.expression import COL, ENTRY, PROGRAMS_KEPT, ROW, SHARED, Output, Program, Term, program_of
 from sparsa.kernels.messages.lowering import lowered
 from sparsa.kernels.plans import Key, plans_of
+from sparsa.kernels.records import UNSORTED
 
 
 class Where(NamedTuple):
@@ -80,10 +81,11 @@ def _pass(program: Program, positions: list[int], by_cols: bool) -> Pass:
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
-def passes(program: Program) -> list[Pass]:
-    """Outputs that either pass could give go by rows, unless that would be all that pass did."""
+def passes(program: Program, prefers_cols: bool = False) -> list[Pass]:
+    """Outputs that either pass could give join one that is needed anyway, and else the one that is preferred."""
     places = [output.place for output in program.outputs]
-    by_cols = [n for n, place in enumerate(places) if place == COL or (COL in places and ROW not in places)]
+    prefers_cols = prefers_cols if (ROW in places) == (COL in places) else COL in places
+    by_cols = [n for n, place in enumerate(places) if place == COL or (prefers_cols and place != ROW)]
     by_rows = [n for n in range(len(places)) if n not in by_cols]
     return [_pass(program, chosen, chosen is by_cols) for chosen in (by_rows, by_cols) if chosen]
 
@@ -116,7 +118,8 @@ def run(
     inputs = [packed(x) if n in program.inputs else x for n, x in enumerate(inputs)]
     outputs = [empty(shape, inputs[0], output.dtype) for shape, output in zip(shapes, program.outputs)]
     plans, kernels = plans_of(where.coords), cast(Emitter, emitter(inputs[0]))
-    for part, positions, by_cols in passes(program):
+    # A pass in the order of the entries reads and writes what they have of their own in one sweep.
+    for part, positions, by_cols in passes(program, plans.ordering(where.cols) != UNSORTED):
         rows = plans.rows(where.cols, where.rows) if by_cols else plans.rows(where.rows, where.cols)
         kernels.run(part, rows, Operands(inputs, numbers, [outputs[n] for n in positions]))
     return outputs

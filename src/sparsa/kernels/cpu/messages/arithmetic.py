@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy
 import torch
 from llvmlite import ir
 
@@ -41,8 +40,14 @@ def filled(kind: ir.VectorType, value: float) -> Literal:
 @functools.cache
 def _erf_tail(terms: int) -> Sequence[float]:
     """The Chebyshev series of `erfc(x) * exp(x * x)` in `1 / x`, for `x` from 1 on."""
-    scaled = numpy.vectorize(lambda t: math.erfc(1 / t) * math.exp(1 / t**2))
-    return numpy.polynomial.Chebyshev.interpolate(scaled, terms - 1, [1 / _ERF_IS_ONE, 1]).coef.tolist()
+    start, odd = 1 / _ERF_IS_ONE, range(1, 2 * terms, 2)
+
+    def cosine(multiple: int) -> float:
+        return math.cos(math.pi * (multiple % (4 * terms)) / (2 * terms))
+
+    values = [math.erfc(x) * math.exp(x * x) for x in [2 / (1 + start + (1 - start) * cosine(n)) for n in odd]]
+    sums = [math.fsum([value * cosine(k * n) for value, n in zip(values, odd)]) for k in range(terms)]
+    return [total * (2 if k else 1) / terms for k, total in enumerate(sums)]
 
 
 class Arithmetic:

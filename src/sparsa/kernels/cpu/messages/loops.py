@@ -20,8 +20,8 @@ from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program
 SYMBOL = "message"
 TABLES = ("indptr", "cols", "order", "targets", "owners")  # see `Rows` and `Pieces`
 HEADER = ("taken", "tasks", "pieces", "nnz", *TABLES)
-_AHEAD = 12  # entries from asking for a row of an operand to reading it
-_LINES_AHEAD = 8  # of each row; the processor fetches the rest of a longer one by itself
+_LINES_AHEAD = 192  # cache lines on their way at once; with a third as many, passes waited for memory
+_LINES_OF_A_ROW = 8  # the processor fetches the rest of a longer one by itself
 _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
@@ -111,21 +111,25 @@ class _Kernel:
 
     def _read_ahead(self, builder: ir.IRBuilder, slot: ir.Value) -> None:
         """Ask for the rows that a later entry reads or writes, where the processor cannot foresee them."""
-        later, nnz = builder.add(slot, I64(_AHEAD)), self._word(HEADER.index("nnz"))
-        later, program = builder.select(builder.icmp_signed("<", later, nnz), later, slot), self.program
+        program = self.program
         operands = [
             (self.first_input + n, self.signature.inputs[n], step.detail[1], step.shape)
             for n, step in program.inputs.items()
         ]
         for n, (output, shape) in enumerate(zip(program.outputs, program.shapes)):
             operands.append((self.first_output + n, output.dtype, output.place, shape))
-        for position, dtype, place, (size,) in operands:
-            table = {COL: "cols", ENTRY: "order"}.get(place)
-            if table is not None and self.tables[table] is not None:
-                item = self._item(builder, position, dtype, self._through(builder, table, later), size)
-                for start in range(0, size, 64 // dtype.itemsize)[:_LINES_AHEAD]:
-                    address = builder.bitcast(item.at(builder, start, 1), I8.as_pointer())
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        lines = [
+            (table, position, dtype, size, start)
+            for position, dtype, place, (size,) in operands
+            if self.tables.get(table := {COL: "cols", ENTRY: "order"}.get(place, "")) is not None
+            for start in range(0, size, 64 // dtype.itemsize)[:_LINES_OF_A_ROW]
+        ]
+        later = builder.add(slot, I64(max(8, _LINES_AHEAD // max(len(lines), 4))))
+        later = builder.select(builder.icmp_signed("<", later, self._word(HEADER.index("nnz"))), later, slot)
+        for table, position, dtype, size, start in lines:
+            item = self._item(builder, position, dtype, self._through(builder, table, later), size)
+            address = builder.bitcast(item.at(builder, start, 1), I8.as_pointer())
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
     def _registers(self, products: dict[int, OuterProduct]) -> list[_Register]:
         """In an order that keeps together the same lanes of different outputs, which share their steps."""
