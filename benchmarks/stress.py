@@ -74,6 +74,8 @@ def _awkward() -> dict[str, scipy.sparse.csr_array]:
 
 @row("Awkward inputs", 3, 3)
 def awkward(device: str) -> Iterator[Contest]:
+    from torch_geometric.utils import softmax
+
     for name, matrix in _awkward().items():
         if matrix.nnz > inputs.LARGEST:
             continue
@@ -91,8 +93,11 @@ def awkward(device: str) -> Iterator[Contest]:
         )
         yield Contest(
             f"{name}, softmax",
-            lambda: A.softmax(1),
-            {"torch": lambda: torch.sparse.softmax(coo, 1)},
+            lambda: A.softmax(1).values,
+            {
+                "torch": lambda: torch.sparse.softmax(coo, 1).values(),
+                "PyG": lambda: softmax(coo.values(), coo.indices()[0], num_nodes=len(A)),
+            },
             tolerance=1e-3,
         )
     yield from _other_types(inputs.power_law(*SIZES["medium"]), device)

@@ -154,7 +154,11 @@ OPERATIONS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
         None,
     ),
     "T t mT transpose permute": (lambda o: o.A.T, lambda o: o.csr.t(), lambda o: o.M.T),
-    "reshape flatten": (lambda o: o.A.reshape(o.n // 2, -1), None, lambda o: o.M.reshape(o.n // 2, -1)),
+    "reshape flatten": (
+        lambda o: o.A.reshape(o.n // 2, -1),
+        lambda o: o.rebuilt([o.rows >> 1, o.cols + (o.rows & 1) * o.n], o.values, (o.n // 2, 2 * o.n)),
+        lambda o: o.M.reshape(o.n // 2, -1),
+    ),
     "unsqueeze squeeze": (lambda o: o.A.unsqueeze(0), lambda o: o.coo.unsqueeze(0), None),
     "expand": (lambda o: o.A.expand(2, -1, -1), lambda o: torch.stack([o.coo, o.coo]), None),
     "flip": (lambda o: o.A.flip(0), lambda o: o.rebuilt([o.n - 1 - o.rows, o.cols], o.values), lambda o: o.M[::-1]),
