@@ -11,6 +11,14 @@ from sparsa.kernels import memory
 from sparsa.kernels.backends import forced
 
 
+def _tiered(names, values, **options):
+    """`parametrize`, where all but the first value are for the full suite: each costs a compile."""
+    rest = [
+        pytest.param(*([value] if isinstance(names, str) else value), marks=pytest.mark.full) for value in values[1:]
+    ]
+    return pytest.mark.parametrize(names, [values[0], *rest], **options)
+
+
 def _small(backend, **options):
     """Triton's interpreter is slow; its rows are cut at 64, the CPU's at 4,096."""
     is_interpreted = backend == "gpu" and not torch.cuda.is_available()
@@ -60,7 +68,7 @@ def _dense_of(A):
     return lambda values: values.new_zeros(A.shape).index_put(tuple(A.indices), values, accumulate=True)
 
 
-@pytest.mark.parametrize("width", [1, 3, 16, 37, 128, 150, 300])
+@_tiered("width", [37, 1, 3, 16, 128, 150, 300])
 def test_product_at_each_width(backend, width):
     A = _small(backend, dtype=torch.float32)
     _with_gradients(
@@ -68,7 +76,7 @@ def test_product_at_each_width(backend, width):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64], ids=str)
+@_tiered("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64], ids=str)
 def test_product_in_each_type(backend, dtype):
     A = _small(backend, dtype=dtype)
     x = numbers((A.shape[1], 21), dtype)
@@ -81,8 +89,8 @@ def test_product_in_each_type(backend, dtype):
     )
 
 
-@pytest.mark.parametrize(("width", "channels"), [(1, 4), (5, 4), (40, 8), (4, 3), (2, 32), (16, 12)])
-@pytest.mark.parametrize("equation", ["ijh,jfh->ifh", "ijh,jhf->ihf"])
+@_tiered(("width", "channels"), [(5, 4), (1, 4), (40, 8), (4, 3), (2, 32), (16, 12)])
+@_tiered("equation", ["ijh,jfh->ifh", "ijh,jhf->ihf"])
 def test_channels(backend, width, channels, equation):
     A = _small(backend, dtype=torch.float32, dense_shape=(channels,))
     x = torch.randn(A.shape[1], *((width, channels) if equation.endswith("h") else (channels, width)))
@@ -94,7 +102,7 @@ def test_channels(backend, width, channels, equation):
     )
 
 
-@pytest.mark.parametrize(
+@_tiered(
     ("block", "width", "dtype"),
     [
         ((16, 16), 70, torch.float32),
@@ -129,7 +137,7 @@ def _entry_softmax_sizes(true_scores, scores, rows, count):
     )
 
 
-@pytest.mark.parametrize(("channels", "dtype"), [((), torch.float32), ((3,), torch.float64), ((20,), torch.float16)])
+@_tiered(("channels", "dtype"), [((), torch.float32), ((3,), torch.float64), ((20,), torch.float16)])
 def test_softmax(backend, channels, dtype):
     A = _small(backend, dtype=dtype, dense_shape=channels)
     _with_gradients(
@@ -141,7 +149,7 @@ def test_softmax(backend, channels, dtype):
     )
 
 
-@pytest.mark.parametrize(
+@_tiered(
     ("heads", "key_width", "value_width", "dtype"),
     [(4, 32, 32, torch.float32), (3, 5, 20, torch.float64), (8, 4, 8, torch.float16), (1, 300, 2, torch.float32)],
 )
@@ -171,7 +179,7 @@ def test_attention(backend, heads, key_width, value_width, dtype):
     )
 
 
-@pytest.mark.parametrize(("block", "width", "dtype"), [((16, 16), 16, torch.float32), ((6, 24), 20, torch.float16)])
+@_tiered(("block", "width", "dtype"), [((16, 16), 16, torch.float32), ((6, 24), 20, torch.float16)])
 def test_block_attention(backend, block, width, dtype):
     causal = torch.ones(48, 48, dtype=torch.bool).tril()
     mask = sparsa.from_dense(causal, blocksize=block)
@@ -194,7 +202,7 @@ def test_block_attention(backend, block, width, dtype):
     _with_gradients(lambda bias, *qkv: sparsa.attention(mask, *qkv, bias=bias), oracle, *operands, sizes=sizes, ulps=32)
 
 
-@pytest.mark.parametrize("block", [None, (4, 4)])
+@_tiered("block", [None, (4, 4)])
 def test_attention_dropout_has_the_gradient_of_its_own_mask(backend, block):
     pattern = sparsa.from_dense(torch.ones(8, 8).tril(), blocksize=block).pattern
 
@@ -209,7 +217,7 @@ def test_attention_dropout_has_the_gradient_of_its_own_mask(backend, block):
     torch.testing.assert_close(fused, composite)
 
 
-@pytest.mark.parametrize("name", ["max", "min"])
+@_tiered("name", ["max", "min"])
 def test_extremes(backend, name):
     A = _small(backend, dtype=torch.float32)
     rows, cols = A.indices
@@ -229,8 +237,8 @@ def test_extremes(backend, name):
     assert A.with_values(poisoned).reduce(name, 1).isnan().tolist() == [row == 4 for row in range(len(A))]
 
 
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("channels", [1, 5])
+@_tiered("masked", [False, True])
+@_tiered("channels", [1, 5])
 def test_sparse_products(backend, masked, channels):
     is_interpreted = backend == "gpu" and not torch.cuda.is_available()
     shape = (6, 12, 10, 10) if is_interpreted else (30, 3000, 500, 2500)
@@ -250,15 +258,16 @@ def test_symbolic_product_over_many_columns():
     torch.testing.assert_close(C.values, torch.from_numpy(expected.data))
 
 
+@pytest.mark.full
 def test_rows_cut_more_than_once(backend):
-    count = 5000 if backend == "gpu" else 17_000_000 if backend == "cpu" else 100_000
+    count = 70_000 if backend == "gpu" else 17_000_000 if backend == "cpu" else 100_000
     A = sparsa.from_coo(
         torch.stack([torch.ones(count, dtype=torch.int64), torch.arange(count)]), torch.full((count,), 0.1)
     )
     _close(A @ torch.ones(count), torch.tensor([0, count * A.values[0].double()], dtype=torch.float64), ulps=64)
 
 
-@pytest.mark.parametrize(
+@_tiered(
     "name",
     ["matmul", "sddmm", "spspmm_masked", "add", "attention", "spmm_amax", "softmax", "kron", "picks", "block", "amax"],
 )
@@ -285,7 +294,7 @@ def test_large_structure_work():
         assert torch.equal(dense(sparsa.from_dense(x, **options).with_blocksize(None).drop_zeros()), x)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@_tiered("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(2, 131, 70), (5, 3), (16, 1000)])
 def test_strided_operands(dtype, shape):
     x = numbers(shape, dtype)
@@ -331,6 +340,7 @@ def test_same_bits_at_any_thread_count(threads):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
+@pytest.mark.full
 def test_on_avx2(tmp_path):
     code = """
         import torch, sparsa
@@ -348,7 +358,7 @@ def test_on_avx2(tmp_path):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@_tiered("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_reductions_over_sorted_rows_of_single_numbers(dtype):
     A = skewed(40, 9000, 1500, dtype=dtype).coalesce()
     A = A.with_values(-A.values.abs().index_fill(0, (A.indices[0] == 6).nonzero()[:, 0], math.inf) - 1)
@@ -366,7 +376,7 @@ def test_reductions_over_sorted_rows_of_single_numbers(dtype):
     assert poisoned.amax(1).isnan().tolist() == [row == 4 for row in range(40)]
 
 
-@pytest.mark.parametrize("shape", [(3, 5), (1, 2**40), (2**25, 2**25), (2**31, 2**31), (2**40, 2**40)])
+@_tiered("shape", [(2**25, 2**25), (3, 5), (1, 2**40), (2**31, 2**31), (2**40, 2**40)])
 def test_sorting_keys_of_any_width(shape):
     indices = torch.stack([torch.randint(size, (30_000,)) for size in shape]).repeat(1, 2)[:, :50_000]
     A = sparsa.from_coo(indices, torch.randn(50_000, dtype=torch.float64), shape).coalesce()
