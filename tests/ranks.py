@@ -4,7 +4,6 @@ import datetime
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -149,16 +148,36 @@ def load(folder):
             torch.testing.assert_close((S @ shard(x)).full_tensor(), dense(A) @ x)
 
 
+def loads_onto_the_groups_device(folder):
+    for config, device in (("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cuda"), ("cpu:gloo,cuda:gloo", "cpu")):
+        with (
+            mock.patch.object(dist, "get_backend_config", return_value=config),
+            mock.patch.object(distributed.checkpoint, "mesh_of", side_effect=InterruptedError) as mesh_of,
+            pytest.raises(InterruptedError),
+        ):
+            distributed.load(folder / "saved")
+        assert mesh_of.call_args.args[1] == device
+
+
+def values_are_never_stale(folder):
+    A, x = next(graphs()), torch.randn(30, 4, dtype=torch.float64)
+    S, X, Y = shard(A), shard(x), shard(y := torch.randn(41, 4, dtype=torch.float64))
+    for factor in (1, 3):
+        S.values.data.mul_(factor)
+        torch.testing.assert_close((S @ X).full_tensor(), factor * dense(A) @ x)
+        torch.testing.assert_close((S.T @ Y).full_tensor(), factor * dense(A).T @ y)
+
+
 def die_while_saving(folder):
-    state, start = {"A0": shard(sparsa.eye(9))}, time.monotonic()
+    state = {"A0": shard(sparsa.eye(9))}
     if dist.get_rank() == 1:
         mock.patch.object(dcp.FileSystemWriter, "write_data", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
     with pytest.raises((RuntimeError, dcp.CheckpointException)):
         distributed.save(folder / "saved", state)
     with pytest.raises(RuntimeError):
         state["A0"] @ shard(torch.ones(9))
-    print(f"failed after {time.monotonic() - start:.1f} s", flush=True)
-    os._exit(0)
+    dist.destroy_process_group()
+    sys.exit()
 
 
 if __name__ == "__main__":
@@ -169,4 +188,3 @@ if __name__ == "__main__":
         globals()[check](Path(folder))
     dist.barrier()
     dist.destroy_process_group()
-    os._exit(0)  # a DeviceMesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down

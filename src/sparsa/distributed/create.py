@@ -68,7 +68,7 @@ def from_local(rows: Any, group: Group = None) -> Any:
         return _from_own_rows(rows, total, mesh)
     if isinstance(rows, Tensor):
         numbers = torch.arange(first, first + len(rows), device=rows.device)
-        return sharded_by_row(deliver(numbers, total, mesh.get_group(), rows)[0], total, mesh)
+        return sharded_by_row(deliver(numbers, total, mesh, rows)[0], total, mesh)
     rows = unblocked(rows)
     indices = rows.indices
     indices[0] += first

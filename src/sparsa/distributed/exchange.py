@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
-from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from sparsa.distributed.ranks import rows_per_rank
 from sparsa.kernels.memory import packed
@@ -22,10 +22,10 @@ class Route(NamedTuple):
 
     sent: list[int]
     received: list[int]
-    group: ProcessGroup
+    mesh: DeviceMesh  # not its group, which would then outlive `destroy_process_group`
 
     def reversed(self) -> Route:
-        return Route(self.received, self.sent, self.group)
+        return Route(self.received, self.sent, self.mesh)
 
     def start(self, rows: Tensor) -> Callable[[], Tensor]:
         """Start sending `rows`. Call the result to wait for those that arrive."""
@@ -34,11 +34,11 @@ class Route(NamedTuple):
         return lambda: _Wait.apply(token, transfer)
 
 
-def route_to(owners: Tensor, group: ProcessGroup) -> Route:
+def route_to(owners: Tensor, mesh: DeviceMesh) -> Route:
     """The route that sends row `n` to rank `owners[n]`. Owners are sorted."""
-    sent = torch.bincount(owners, minlength=group.size())
-    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
-    return Route(sent.tolist(), received.tolist(), group)
+    sent = torch.bincount(owners, minlength=mesh.size())
+    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=mesh.get_group())
+    return Route(sent.tolist(), received.tolist(), mesh)
 
 
 class _Transfer:
@@ -56,12 +56,12 @@ class _Start(Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, transfer: _Transfer) -> Tensor:
-        ctx.transfer, (sent, received, group) = transfer, transfer.route
+        ctx.transfer, (sent, received, mesh) = transfer, transfer.route
         out, size = rows.new_empty(sum(received), *rows.shape[1:]), math.prod(rows.shape[1:]) * rows.itemsize
         # As bytes, which suit every backend.
         buffers = [x.as_strided((x.numel(),), (1,)).view(torch.uint8) for x in (out, packed(rows))]
         splits = [[count * size for count in counts] for counts in (received, sent)]
-        work = dist.all_to_all_single(buffers[0], buffers[1], splits[0], splits[1], group, async_op=True)
+        work = dist.all_to_all_single(buffers[0], buffers[1], splits[0], splits[1], mesh.get_group(), async_op=True)
         transfer.in_flight.append((work, out))
         return rows.new_empty(0)
 
@@ -82,8 +82,8 @@ class _Wait(Function):
         return _Start.apply(grad, ctx.transfer.reverse), None
 
 
-def deliver(rows: Tensor, count: int, group: ProcessGroup, *arrays: Tensor) -> list[Tensor]:
+def deliver(rows: Tensor, count: int, mesh: DeviceMesh, *arrays: Tensor) -> list[Tensor]:
     """Move element `n` of each array to the rank that owns row `rows[n]` of `count`, keeping their order."""
-    owners, order = (rows // rows_per_rank(count, group.size())).sort(stable=True)
-    route = route_to(owners, group)
+    owners, order = (rows // rows_per_rank(count, mesh.size())).sort(stable=True)
+    route = route_to(owners, mesh)
     return [route.start(array[order])() for array in arrays]

@@ -40,11 +40,11 @@ class Plan:
 
     @structural
     def __init__(self, local: Pattern, mesh: DeviceMesh) -> None:
-        self.local, group = local, mesh.get_group()
-        (rows, cols), self.own = local.columns(), own_rows(local.shape[1], group)
+        self.local = local
+        (rows, cols), self.own = local.columns(), own_rows(local.shape[1], mesh)
         self.owned, is_far = self.own.stop - self.own.start, self._is_far()
         self.halo, self.boundary = cols[is_far].unique(), rows[is_far].unique()
-        requests = route_to(self.halo // rows_per_rank(local.shape[1], group.size()), group)
+        requests = route_to(self.halo // rows_per_rank(local.shape[1], mesh.size()), mesh)
         self.route, wanted = requests.reversed(), requests.start(self.halo)() - self.own.start
         self.shared, places = wanted.unique(return_inverse=True)
         self.sent, self.returned = index_map(wanted, self.owned), index_map(places, len(self.shared))

@@ -1,6 +1,9 @@
 """Which rank owns which rows. The split is that of a `DTensor` with `Shard(0)`."""
 
+import atexit
 import math
+import time
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +12,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+
+from sparsa.torch_internals.groups import take_groups_from_torch
 
 Group = ProcessGroup | DeviceMesh | None
 
@@ -20,6 +25,25 @@ def process_group(group: Group) -> ProcessGroup:
     if isinstance(group, DeviceMesh):
         return group.get_group()
     return group or dist.group.WORLD  # type: ignore[return-value]
+
+
+def device_type_of(group: Group) -> str:
+    """The type of device that a group is for: that with a backend of its own, as CUDA has in NCCL, or else the CPU."""
+    if isinstance(group, DeviceMesh):
+        return group.device_type
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(process_group(group)).split(","))
+    return next((device for device, backend in backends.items() if backend != backends.get("cpu")), "cpu")
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """A thread of gloo that frees its last tensors while Python shuts down aborts the process.
+
+    Freeing a destroyed group waits for its threads, but its meshes hold it, and `DTensor`'s caches hold those.
+    """
+    groups = [weakref.ref(group) for group in take_groups_from_torch()]
+    if any(group() is not None for group in groups):
+        time.sleep(0.2)  # the program holds a group or never destroyed it: its threads only need the GIL for a moment
 
 
 def mesh_of(group: Group, device_type: str) -> DeviceMesh:
@@ -69,7 +93,7 @@ def check_operand(x: Any, name: str, count: int, mesh: DeviceMesh, dim: int = 0)
         raise TypeError(
             f"beside a sharded tensor, {name} must be a DTensor, not {type(x).__name__}: see distributed.shard"
         )
-    if x.device_mesh.mesh.tolist() != mesh.mesh.tolist():
+    if x.device_mesh != mesh and x.device_mesh.mesh.tolist() != mesh.mesh.tolist():
         raise ValueError(
             f"{name} is on ranks {x.device_mesh.mesh.tolist()}, but the sparse tensor is on {mesh.mesh.tolist()}"
         )

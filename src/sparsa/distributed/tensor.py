@@ -130,7 +130,7 @@ class ShardedTensor(Sharded):
         indices[0] += own_rows(self.shape[0], mesh).start
         counts = from_each_rank(len(self.values), mesh)
         numbers = torch.arange(len(self.values), device=indices.device) + sum(counts[: mesh.get_local_rank()])
-        arrays = deliver(numbers, sum(counts), mesh.get_group(), indices.T, self.values.detach())
+        arrays = deliver(numbers, sum(counts), mesh, indices.T, self.values.detach())
         entries = dict(zip(("indices", "values"), (sharded_by_row(array, sum(counts), mesh) for array in arrays)))
         return {"sparsa_header": torch.tensor([FORMAT_VERSION, *self.pattern.shape]), **entries}
 
@@ -164,7 +164,7 @@ def from_entries(indices: Tensor, values: Tensor, shape: Sequence[int], mesh: De
     """The matrix with the entries `(n, 2)` that the ranks hold between them, each moved to the owner of its row."""
     own, (indices, values) = (
         own_rows(shape[0], mesh),
-        deliver(indices[:, 0], shape[0], mesh.get_group(), indices, values),
+        deliver(indices[:, 0], shape[0], mesh, indices, values),
     )
     indices[:, 0] -= own.start
     return ShardedTensor(ShardedPattern(Pattern(indices.T, (own.stop - own.start, shape[1])), shape[0], mesh), values)
