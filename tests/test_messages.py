@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparsa
 from gpu_check.compiles import compile_for
@@ -308,6 +309,7 @@ def _without_gradients(a, b):
         (lambda a, b: torch.max(F.normalize(a - b), b) + F.prelu(a, torch.ones(3, dtype=a.dtype) / 3), []),
         (lambda a, b: torch.mul(*(a * b).chunk(3, -1)[1:]) + sum(b.unbind(1))[:, None] + a.split([1, 2], 1)[0], []),
         (lambda a, b: Reversed.apply(b) * b.cumsum(1), ["contiguous"]),
+        (lambda a, b: checkpoint(lambda c: (c * b).cumsum(1).sin(), a + b, use_reentrant=False), None),
         (_hooked, ["register_hook"]),
         (_in_place, ["mul"]),
         (_through_a_view, ["mul", "setitem"]),
@@ -321,9 +323,11 @@ def test_what_cannot_be_fused_is_still_right(message, reasons):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_within_a_message():
-    scripted = torch.jit.CompilationUnit("def f(x: Tensor):\n    return x.sin() * 2\n").f
+    code = torch.jit.CompilationUnit("def f(x: Tensor):\n    return x.sin() * 2\ndef g(x: Tensor):\n    x.zero_()\n")
     x, y = leaves((N, 3), (M, 3))
-    check(graph(), lambda a, b: scripted(a * b), [x], [y], reasons=None)
+    check(graph(), lambda a, b: code.f(a * b), [x], [y], reasons=None)
+    with pytest.raises(RuntimeError, match="failed in the TorchScript"):
+        sparsa.propagate(graph(), code.g, cols=y)
 
 
 def test_numbers_and_branches_are_never_stale_and_compile_nothing_new():

@@ -29,6 +29,7 @@ from sparsa.messages.stand_in import StandIn, real, settle, stand_in
 from sparsa.pattern import Pattern
 from sparsa.primitives.messages import Call, Where, fused, is_fusable, pull_back, shared_extreme
 from sparsa.torch_internals import nothing_intercepts
+from sparsa.torch_internals.stand_ins import Tracking, tracking
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -56,17 +57,22 @@ class Edges:
         self.where = Where(pattern.raw_coords, pattern.key([*batch, -2]), pattern.key([*batch, -1]))
         self.nnz, self.device = pattern.nnz, pattern.device
         self.records = not torch.compiler.is_compiling() and nothing_intercepts() and self.nnz > 0
-        self.tracks_gradients = torch.is_grad_enabled()
+        self.tracking = tracking() if self.records else Tracking(False, None)
+        self.tracks_gradients = self.tracking.is_enabled
         self.reasons: list[str] = []
         self.stand_ins: list[weakref.ref[StandIn]] = []
 
     def is_like(self, other: Edges) -> bool:
         """Whether the stand-ins of both can be mixed."""
         is_same = self.where.coords is other.where.coords and self.where[1:] == other.where[1:]
-        return is_same and self.tracks_gradients == other.tracks_gradients
+        return is_same and self.tracking == other.tracking
+
+    def is_recording(self) -> bool:
+        """Whether putting off an operation now would go unnoticed."""
+        return self.records and self.tracking.is_current() and nothing_intercepts()
 
     def _can_record(self, x: Tensor) -> bool:
-        return self.records and is_fusable(x) and torch.is_grad_enabled() == self.tracks_gradients
+        return self.is_recording() and is_fusable(x)
 
     def _gathered(self, x: Tensor, place: str) -> Tensor:
         x, key = real(x, "gather"), self.where.rows if place == ROW else self.where.cols

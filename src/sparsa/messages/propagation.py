@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Literal, cast, overload
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ Reduction = Literal["sum", "mean", "max", "min"]
 def _flattened(operands: Operands, name: str, leading: tuple[int, ...], device: torch.device) -> list[Tensor]:
     """Each operand with its `leading` dimensions as one."""
     flat = []
-    for x in operands if isinstance(operands, (tuple, list)) else [operands]:
+    for x in cast("Sequence[Tensor]", operands if isinstance(operands, (tuple, list)) else [operands]):
         check_dense(x, f"each of {name}", device)
         if tuple(x.shape[: len(leading)]) != leading:
             raise ValueError(f"the shape of each of {name} must start with {leading}, but one is {tuple(x.shape)}")

@@ -80,8 +80,8 @@ def _getitem(edges: Edges, x: StandIn, key: Any) -> StandIn:
     if spare < 0 or items.count(...) > 1:
         raise Unfusable
     at = items.index(...) if ... in items else len(items)
-    first, *items = [*items[:at], *[slice(None)] * spare, *items[at + 1 :]]
-    if first != slice(None):
+    items[at : at + 1] = [slice(None)] * spare
+    if items.pop(0) != slice(None):
         raise Unfusable
     dim = 0
     for item in items:

@@ -14,7 +14,7 @@ from sparsa.kernels.messages.derivatives import CONSTANT_OPS
 from sparsa.kernels.messages.expression import ENTRY, Term, Unfusable, in_order
 from sparsa.messages.rewrites import leaf
 from sparsa.primitives.messages import is_fusable
-from sparsa.torch_internals import nothing_intercepts, pytree, version_of
+from sparsa.torch_internals import pytree, version_of
 from sparsa.torch_internals.stand_ins import as_ordinary_tensors, hollow, writes_to
 
 if TYPE_CHECKING:
@@ -85,8 +85,8 @@ class StandIn(Tensor):
         if rule is not None:
             first = args[0] if args and type(args[0]) is StandIn else _stand_ins(args, kwargs)[0]
             try:
-                # Gradients are off within a custom `autograd.Function`, whose result must be real.
-                if torch.is_grad_enabled() == first.edges.tracks_gradients and nothing_intercepts():
+                # Within a custom `autograd.Function` or a checkpoint, autograd counts on real work.
+                if first.edges.is_recording():
                     result = rule(first.edges, *args, **kwargs)
                     return _as_views(result, function, args, kwargs) if function in VIEWS else result
             except (Unfusable, TypeError):  # for arguments that no rule takes, torch has the answer or the error
@@ -96,7 +96,9 @@ class StandIn(Tensor):
         return _on_real_tensors(function, name, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         """TorchScript and C++ come here, beneath autograd, which reaches the inputs through `_Link`."""
         if any([n < len(args) and isinstance(args[n], StandIn) for n in writes_to(function)]):
             raise ValueError(f"compiled code cannot write to a message in place, as {function} would: pass a clone()")
@@ -140,7 +142,7 @@ def real(x: Tensor, reason: str | None = "real") -> Tensor:
     if not isinstance(x, StandIn):
         return x
     if x.value is None or x.replay is not None:
-        with torch.set_grad_enabled(x.edges.tracks_gradients):
+        with x.edges.tracking.restored():
             if x.replay is not None:
                 base, function, args, kwargs, index = x.replay
                 args = tuple([_likeness(arg) if isinstance(arg, StandIn) else arg for arg in args])

@@ -1,7 +1,8 @@
 """The private torch calls behind the stand-ins of messages. Each has a canary in `tests/test_messages.py`."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +12,36 @@ from sparsa.torch_internals.dynamo_import import when_dynamo_loads
 T = TypeVar("T", bound=Tensor)
 
 as_ordinary_tensors = torch._C.DisableTorchFunctionSubclass
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def hollow(cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T:
     """A tensor of a subclass, with no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+class Tracking(NamedTuple):
+    """How autograd treats what is computed now. `hooks` pack and unpack saved tensors, as checkpointing has them do."""
+
+    is_enabled: bool
+    hooks: tuple[Callable, Callable] | None
+
+    def is_current(self) -> bool:
+        return self == (torch.is_grad_enabled(), _saving_hooks(False))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.is_enabled))
+            if self.hooks != _saving_hooks(False):
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(*self.hooks or (Tensor.detach, lambda x: x))
+                )
+            yield
+
+
+def tracking() -> Tracking:
+    return Tracking(torch.is_grad_enabled(), _saving_hooks(False))
 
 
 def writes_to(operator: object) -> list[int]:

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class Emitter(Protocol):
+class Emitter(Hashable, Protocol):
     """A device's way to run a lowered program that has no output by columns."""
 
     def fuses(self, program: Program, /) -> bool:

@@ -175,8 +175,8 @@ class _Kernel:
         """Start the sums in `task` or `row`, and add to them in `entry`."""
         program, products = self.program, {}
         vectors, per_entry = self._vectors((self.setup, row, entry), index), self._results(entry, index[ENTRY], ENTRY)
-        for n, (step, output) in enumerate(zip(program.results, program.outputs)):
-            if output.place == SHARED and (factors := factors_of(program, step)):
+        for n, step in enumerate(program.results):
+            if program.outputs[n].place == SHARED and (factors := factors_of(program, step)):
                 products[n] = OuterProduct(program, step, factors, self.setup)
                 products[n].start(task.builder)
         sums = self._registers(products)

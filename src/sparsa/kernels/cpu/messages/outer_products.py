@@ -31,7 +31,7 @@ class OuterProduct:
     def __init__(self, program: Program, step: int, factors: list[int], setup: Arithmetic) -> None:
         self.factors, self.dtype, self.element = factors, program.dtype, setup.element
         self.sizes = [program.steps[factor].shape[0] for factor in factors]
-        self.lanes, spreads = registers(*program.steps[step].shape, self.dtype), []
+        self.lanes, spreads = registers(program.steps[step].shape[0], self.dtype), []
         for n, spread in enumerate([program.steps[arg] for arg in program.steps[step].args]):
             spreads.append(Term("spread", (Term("input", (), (self.sizes[n],), (n, ENTRY)),), *spread[2:]))
         self.product = program_of([spreads[0] * spreads[1]], [], program.dtype)

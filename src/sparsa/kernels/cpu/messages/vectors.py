@@ -170,7 +170,8 @@ class Vectors:
         # Each sum is first brought down to `span` lanes. Several of those may share a register.
         run, outers = count * inner, [n // inner for n in lanes[::inner] if n is not None]
         span = min(self.width, _covering(run))
-        together, parts = min(self.width // span, _covering(len(outers))), []
+        together = min(self.width // span, _covering(len(outers)))
+        parts: list[ir.Value] = []
         for first in range(0, len(outers), together):
             group, total = (*outers[first : first + together], *[None] * together)[:together], None
             for start in range(0, run, span):
