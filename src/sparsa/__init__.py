@@ -37,6 +37,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "distributed":  # DTensor takes about a second to import
-        return importlib.import_module("sparsa.distributed")
+    if name in ("distributed", "pyg"):  # DTensor and PyG each take a second or more to import
+        return importlib.import_module(f"sparsa.{name}")
     raise AttributeError(f"module 'sparsa' has no attribute {name!r}")

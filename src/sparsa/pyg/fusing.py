@@ -1,0 +1,282 @@
+"""One call of `propagate`, run by PyG's own code while a mode watches the torch functions that it calls.
+
+Taking rows by a line of `edge_index` gives a stand-in, and scattering by the targets reduces one. PyG's softmax, its
+aggregations and a user's own are all made of those two.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import Aggregation, MessagePassing
+
+from sparsa.messages import Edges, StandIn, settle, sources
+from sparsa.pattern import Pattern
+from sparsa.pyg import internals
+from sparsa.pyg.aggregations import plain_reduction, reductions_in
+from sparsa.pyg.patterns import pattern_of
+from sparsa.pyg.reports import Outcome
+from sparsa.torch_internals import is_plain, nothing_intercepts, pytree, version_of
+
+_PASS: Any = NotImplemented  # from a rule: let torch do it
+_MOST_HEADS = 16  # scores this narrow are stored; wider ones, such as a softmax by channel has, are computed again
+_WRITING_OPERATORS = frozenset(
+    f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor".split()
+)
+
+
+def _bare(edge_index: Tensor) -> Tensor:
+    return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+
+
+def _obstacle(layer: MessagePassing, edge_index: object) -> str | None:
+    """Why a call has to run as before, if it does."""
+    if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
+        return "it was given a sparse matrix, not an edge_index"
+    if not nothing_intercepts() or not is_plain(_bare(edge_index)) or edge_index.is_meta:
+        return "it ran under a torch.func transform, a dispatch mode or a trace"
+    if edge_index.dtype not in (torch.int64, torch.int32) or edge_index.ndim != 2 or len(edge_index) != 2:
+        return "its edge_index is not (2, edges) in int64 or int32"
+    if internals.has_message_hooks(layer):
+        return "a hook on its message or aggregate is handed every message"
+    return None
+
+
+def _node_counts(layer: MessagePassing, edge_index: Tensor, arguments: dict[str, Any]) -> tuple[int, int] | None:
+    """How many nodes each line of `edge_index` numbers, as PyG will find from the arguments."""
+    given = edge_index.sparse_size() if isinstance(edge_index, EdgeIndex) else arguments.get("size")
+    counts, target = list(given or (None, None)), int(layer.flow == "source_to_target")
+    for name in internals.argument_names(layer):
+        if name.endswith(("_i", "_j")):
+            value, line = arguments.get(name[:-2]), target if name.endswith("_i") else 1 - target
+            for side, part in zip((0, 1), value) if isinstance(value, (tuple, list)) else [(line, value)]:
+                if counts[side] is None and isinstance(part, Tensor) and -part.ndim <= layer.node_dim < part.ndim:
+                    counts[side] = part.shape[layer.node_dim]
+    known = [count for count in counts if count is not None]
+    return (known[0], known[-1]) if known else None
+
+
+def _occupied_rows(pattern: Pattern) -> Tensor:
+    rows = pattern.indices[0]
+    return rows.new_zeros(pattern.shape[0], dtype=torch.bool).index_fill_(0, rows, True)
+
+
+def _written(function: Callable, args: tuple, kwargs: dict[str, Any]) -> object:
+    """What a torch function writes to, if anything."""
+    name = getattr(function, "__name__", "")
+    if (name[-1:] == "_" and name[-2:] != "__") or name in _WRITING_OPERATORS or kwargs.get("inplace"):
+        return args[0] if args else None
+    return kwargs.get("out")
+
+
+class _Fusing(TorchFunctionMode):
+    pattern: Pattern  # whose rows are the targets
+
+    def __init__(self, layer: MessagePassing, edge_index: Tensor, arguments: dict[str, Any]) -> None:
+        self.layer, self.edge_index, self.arguments = layer, edge_index, arguments
+        self.target_line = int(layer.flow == "source_to_target")
+        self.edges: Edges | None = None
+        self.is_helped, self.reasons = False, list[str]()
+        # Tensors are told apart by `id`, and held so that no other can take theirs.
+        self.lines: dict[int, tuple[Tensor, int]] = {}  # views of one line of `edge_index`
+        self.squares: dict[int, tuple[Tensor, Tensor]] = {}  # messages, and their product with themselves
+        self.reduced: dict[tuple[int, str], Tensor] = {}  # what one pass found of those, for several aggregations
+
+    def __torch_function__(self, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if (rule := _RULES.get(function)) is not None:
+            if (result := rule(self, function, *args, **kwargs)) is not _PASS:
+                return result
+        if self.edges is not None and isinstance(target := _written(function, args, kwargs), Tensor):
+            self._before_write(target)
+        return function(*args, **kwargs)
+
+    def _stand_ins(self) -> list[StandIn]:
+        references = self.edges.stand_ins if self.edges is not None else ()
+        return [alive for reference in references if (alive := reference()) is not None]
+
+    def _before_write(self, target: Tensor) -> None:
+        """Compute the stand-ins that read `target`, as PyG would have done by now."""
+        if is_plain(target):
+            storage = target.untyped_storage()
+            for waiting in self._stand_ins():
+                if waiting.value is None or waiting.current() is waiting.term:
+                    if any([source.untyped_storage() is storage for source in sources(waiting)]):
+                        settle(waiting, "a write to its operand")
+
+    def _graph(self) -> Edges | None:
+        """The edges, unless they do not fit the nodes or have been written to during this call."""
+        indices = _bare(self.edge_index)
+        if self.edges is None and not self.reasons:
+            counts, self.version = _node_counts(self.layer, self.edge_index, self.arguments), version_of(indices)
+            try:
+                pattern = None if counts is None else pattern_of(indices, counts)
+            except IndexError:  # PyG reports a bad index in its own words
+                pattern = None
+            if pattern is None:
+                self.reasons.append("its arguments do not tell how many nodes there are")
+            else:
+                self.pattern = pattern.permuted((1, 0)) if self.target_line else pattern
+                self.edges = Edges(self.pattern)
+        return self.edges if self.edges is not None and self.version == version_of(indices) else None
+
+    def _line_of(self, index: object) -> int | None:
+        return self.lines[id(index)][1] if id(index) in self.lines else None
+
+    def _is_along_edges(self, tensor: Tensor, dim: int) -> bool:
+        if dim in (0, -tensor.ndim):
+            return tensor.ndim > 0
+        self.reasons.append("its node_dim is not the first dimension")
+        return False
+
+    def subscript(self, function: Callable, source: Tensor, key: object) -> Tensor:
+        if source is self.edge_index and type(key) is int:
+            line = function(source, key)
+            self.lines[id(line)] = line, key % 2
+            return line
+        return self.gather(function, source, 0, key)
+
+    def broadcast(self, function: Callable, index: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """`view`, `expand` and their like, with which a scatter's index is given the shape of its messages."""
+        if (line := self._line_of(index)) is None:
+            return _PASS
+        view = function(index, *args, **kwargs)
+        if view.shape[:1] == index.shape[:1] and view.dtype == index.dtype and view.stride(0) == index.stride(0):
+            self.lines[id(view)] = view, line
+        return view
+
+    def gather(self, _: Callable, source: Tensor, dim: int, index: Any) -> Tensor:
+        line = self._line_of(index)
+        if line is None or index.ndim != 1 or not self._is_along_edges(source, dim):
+            return _PASS
+        side, edges = int(line != self.target_line), self._graph()
+        if edges is None or len(source) != self.pattern.shape[side] or source.device != index.device:
+            return _PASS
+        if not (is_plain(source) and source.is_floating_point()):
+            return _PASS
+        return edges.cols(source) if side else edges.rows(source)
+
+    def linear(self, function: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """A projection of edge features, which need not be stored either."""
+        is_given = any([input is argument for argument in self.arguments.values()])
+        if is_given and self.edges is not None and input.ndim > 1 and len(input) == self.edges.nnz:
+            return function(self.edges.entries(input), *args, **kwargs)
+        return _PASS
+
+    def detach(self, _: Callable, scores: Tensor) -> Tensor:
+        """A softmax starts so, and then reads its scores three times."""
+        if isinstance(scores, StandIn) and scores.shape[1:].numel() <= _MOST_HEADS:
+            settle(scores)
+        return _PASS
+
+    def _reducing(self, messages: object, index: Tensor, dim: int, nodes: int | None) -> Edges | None:
+        """The edges, if a scatter of `messages` by `index` is a reduction over their rows."""
+        if self._line_of(index) != self.target_line or not isinstance(messages, Tensor):
+            return None
+        edges = self._graph() if messages.is_floating_point() and self._is_along_edges(messages, dim) else None
+        if edges is None or (len(messages), nodes) != (edges.nnz, self.pattern.shape[0]):
+            return None
+        is_ours = messages.edges is edges if isinstance(messages, StandIn) else is_plain(messages)
+        return edges if is_ours and messages.device == index.device else None
+
+    def _scattered(self, target: Tensor, dim: int, index: Tensor, src: Tensor, reduction: str) -> Tensor | None:
+        if not is_plain(target) or (target.ndim < 2 and not isinstance(src, StandIn)):
+            return None  # torch counts degrees quickly enough
+        edges = self._reducing(src, index, dim, len(target))
+        if edges is None or (target.dtype, target.shape[1:], index.shape) != (src.dtype, src.shape[1:], src.shape):
+            return None
+        self.is_helped = True
+        known = self.reduced.get((id(src), reduction))
+        reduced = edges.reduce(src, reduction) if known is None else known
+        self._before_write(target)
+        return reduced
+
+    def scatter_add(self, _: Callable, target: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+        total = self._scattered(target, dim, index, src, "sum")
+        return _PASS if total is None else target.add_(total)
+
+    def scatter_reduce(
+        self, _: Callable, target: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
+    ) -> Tensor:
+        is_extreme = reduce in ("amax", "amin") and not include_self
+        if not is_extreme or (extreme := self._scattered(target, dim, index, src, reduce[1:])) is None:
+            return _PASS
+        occupied = self.pattern.derive(_occupied_rows).view(-1, *[1] * (target.ndim - 1))
+        return target.copy_(torch.where(occupied, extreme, target))
+
+    def multiply(self, _: Callable, first: Tensor, other: object) -> Tensor:
+        is_known = first is other and id(first) in self.squares and self.edges is not None
+        is_known = is_known and torch.is_grad_enabled() == self.squares[id(first)][0].edges.tracks_gradients
+        return self.squares[id(first)][1] if is_known else _PASS
+
+    def aggregate(self, _: Callable, module: Aggregation, messages: Tensor, index: Tensor, nodes: int) -> Tensor | None:
+        self.squares, self.reduced = {}, {}
+        if (edges := self._reducing(messages, index, self.layer.node_dim, nodes)) is None:
+            return None
+        if (reduction := plain_reduction(module)) is not None:
+            self.is_helped = True
+            return edges.reduce(messages, reduction)
+        if len(wanted := reductions_in(module)) > 1 and isinstance(messages, StandIn):
+            squares = messages * messages
+            pairs = [(squares, "sum") if name == "squares" else (messages, name) for name in wanted]
+            self.squares = {id(messages): (messages, squares)}
+            self.reduced = {(id(part), name): out for (part, name), out in zip(pairs, edges.reduce_all(pairs))}
+        return None
+
+    def finish(self, result: Any, outcome: Outcome) -> Any:
+        """Compute what outlives the call, while the tensors that it was recorded from are as they were."""
+        self.squares.clear()
+
+        def computed(kept: StandIn) -> Tensor:
+            self.is_helped = True
+            return settle(kept, None if kept.shape[1:].numel() <= _MOST_HEADS else "keeping them")
+
+        if type(result) is not Tensor:
+            result = pytree.tree_map_only(StandIn, computed, result)
+        attributes = vars(self.layer)
+        for kept in self._stand_ins():
+            tensor = computed(kept)
+            attributes.update({name: tensor for name, value in attributes.items() if value is kept})
+        stored = [f"messages were stored for {name}" for name in (self.edges.reasons if self.edges else ())]
+        if not (self.is_helped or self.reasons or self.edges):
+            self.reasons.append("it does not gather and aggregate by the edge_index that it was given")
+        outcome.add(self.is_helped, *self.reasons, *stored)
+        return result
+
+
+def _offer(module: Aggregation, messages: Tensor, index: Tensor, nodes: int | None) -> None:
+    """What `aggregated` gives when no call is being fused."""
+
+
+_RULES: dict[Callable, Callable[..., Any]] = {
+    Tensor.__getitem__: _Fusing.subscript,
+    **dict.fromkeys((Tensor.view, Tensor.unsqueeze, Tensor.expand, Tensor.expand_as), _Fusing.broadcast),
+    Tensor.index_select: _Fusing.gather,
+    torch.nn.functional.linear: _Fusing.linear,
+    Tensor.detach: _Fusing.detach,
+    Tensor.scatter_add_: _Fusing.scatter_add,
+    Tensor.scatter_reduce_: _Fusing.scatter_reduce,
+    Tensor.mul: _Fusing.multiply,
+    _offer: _Fusing.aggregate,
+}
+
+
+def aggregated(module: Aggregation, messages: Tensor, index: Tensor, nodes: int | None) -> Tensor | None:
+    """The aggregation by one kernel, or `None` if `module` has to run."""
+    is_watched = has_torch_function((None,))  # true of anything while a mode is on
+    return handle_torch_function(_offer, (), module, messages, index, nodes) if is_watched else None
+
+
+def run_fused(
+    layer: MessagePassing, outcome: Outcome, method: Callable, /, edge_index: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`method(edge_index, ...)`, which is the layer's `propagate` or `edge_updater`, with its messages fused."""
+    if (obstacle := _obstacle(layer, edge_index)) is not None:
+        outcome.add(False, obstacle)
+        return method(edge_index, *args, **kwargs)
+    with _Fusing(layer, edge_index, kwargs) as fusing:
+        result = method(edge_index, *args, **kwargs)
+    return fusing.finish(result, outcome)
