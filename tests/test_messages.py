@@ -235,6 +235,16 @@ def test_a_weighted_sum_of_a_linear_layer_is_one_narrower_layer():
     assert_close(*[derivatives(real(x), [e, w, attention], 1) for x in scores])
 
 
+def test_a_sum_of_linear_layers_of_one_operand_is_one_layer():
+    A, (x, e, key, query) = graph(), leaves((M, 2), (NNZ, 3), (4, 5), (4, 5))
+
+    def message(x_j):
+        return F.linear(torch.cat([x_j, e], 1), key) + F.linear(torch.cat([e, x_j], 1), query)
+
+    assert [x.shape for x in sources(message(Edges(A).cols(x)))].count((3, 4)) == 1
+    check(A, message, cols=[x], others=[e, key, query])
+
+
 def test_towers_of_linear_layers_and_several_reductions_in_one_pass():
     A, (x, e, encoder, towers) = graph(shape=(N, N)), leaves((N, 2, 4), (NNZ, 3), (4, 3), (2, 4, 12))
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from sparsa.kernels.messages.expression import Operand, Term, Unfusable, apply, equal, where
+from sparsa.messages.rewrites import added
 
 Formula = Callable[..., Term]
 
@@ -79,7 +80,7 @@ def _with_aliases(table: dict[str, Formula]) -> dict[str, Formula]:
 ARITHMETIC = _with_aliases(
     {name: _op(name) for name in "exp expm1 log log1p sqrt tanh sin cos erf floor".split()}
     | {
-        "add __radd__": lambda input, other, *, alpha=None: input + (other if alpha is None else other * alpha),
+        "add __radd__": lambda input, other, *, alpha=None: added(input, other if alpha is None else other * alpha),
         "sub subtract": lambda input, other, *, alpha=None: input - (other if alpha is None else other * alpha),
         "rsub __rsub__": lambda input, other: other - input,
         "mul multiply __rmul__": lambda input, other: input * other,

@@ -165,9 +165,7 @@ def _summed_in_matrix(term: Term, shape: Shape) -> Term | None:
                 weights.shape
             )
             narrower = scaled.sum_to_size(len(scaled), *shape).reshape(len(scaled), -1)
-            return viewed(
-                Term("matmul", (x, leaf(narrower, SHARED, tuple(narrower.shape))), (math.prod(shape),)), shape
-            )
+            return viewed(_multiplied(x, narrower, (math.prod(shape),)), shape)
     return None
 
 
@@ -199,11 +197,37 @@ def _shares(term: Term, weight: Tensor) -> list[tuple[Term, Tensor]]:
     return [share for part, its in zip(term.args, weights) for share in _shares(part, its)]
 
 
+def _identity(term: Term) -> object:
+    """Equal for terms that are known to have the same values."""
+    return (id(term.detail.tensor), *term.detail[1:], term.shape) if term.op == "input" else term
+
+
+def _addends(term: Term) -> list[Term]:
+    return [part for arg in term.args for part in _addends(arg)] if term.op == "add" and term.depth < 6 else [term]
+
+
+def added(a: Term, b: Term) -> Term:
+    """`a + b`. Where each holds a linear layer of one operand, as a gate's key and query do, they become one layer."""
+    left, right = _addends(a), _addends(b)
+    for first, second in itertools.product(left, right):
+        is_pair = first.op == second.op == "matmul" and first.shape == second.shape
+        if is_pair and _identity(first.args[0]) == _identity(second.args[0]):
+            matrix = unchanged(first.args[1].detail) + unchanged(second.args[1].detail)
+            left.remove(first)
+            right.remove(second)
+            return _total([*left, *right, _multiplied(first.args[0], matrix, first.shape)])
+    return a + b
+
+
+def _multiplied(term: Term, matrix: Tensor, shape: Shape) -> Term:
+    return Term("matmul", (term, leaf(matrix, SHARED, tuple(matrix.shape))), shape)
+
+
 def linear(term: Term, weight: Tensor) -> Term:
     """`term @ weight.T`. Gathered operands are multiplied before the gather, and others in the kernel."""
     merged: dict[object, tuple[Term, Tensor]] = {}
     for part, its in _shares(term, weight):
-        key = (id(part.detail.tensor), *part.detail[1:], part.shape) if part.op == "input" else part
+        key = _identity(part)
         merged[key] = part, merged[key][1] + its if key in merged else its
     if any([part.op != "input" and part.size * len(weight) > _LARGEST_MATRIX for part, _ in merged.values()]):
         raise Unfusable
@@ -216,5 +240,4 @@ def _product(term: Term, weight: Tensor) -> Term:
     if is_per_node or term.size * len(weight) > _LARGEST_MATRIX:
         is_autocast = torch.is_autocast_enabled(weight.device.type)
         return on_source(term, lambda x: functional.linear(x if is_autocast else as_dtype(x, weight.dtype), weight))
-    matrix = weight.T.contiguous()
-    return Term("matmul", (term, leaf(matrix, SHARED, tuple(matrix.shape))), (*term.shape[:-1], len(weight)))
+    return _multiplied(term, weight.T.contiguous(), (*term.shape[:-1], len(weight)))
