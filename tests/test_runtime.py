@@ -102,6 +102,16 @@ def test_without_gnu_openmp_several_threads_give_the_same_bits(threads, monkeypa
     assert sorted(met) == [0, 1, 2]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_a_small_launch_leaves_torchs_threads_alive(threads, monkeypatch):
+    monkeypatch.setattr(cpu_threads, "_quota", 4)
+    threads(4)
+    seen = []
+    for count in (4, 2, 4, 3):
+        _run_in_python(lambda: seen.append(threading.get_native_id()), count)
+    assert (len(seen), len(set(seen))) == (13, 4)
+
+
 def _run_in_python(work, count):
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: work())
     cpu_threads.run_on_threads(ctypes.cast(function, ctypes.c_void_p).value, 0, count)

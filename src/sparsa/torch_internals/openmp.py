@@ -9,7 +9,7 @@ _torch = ctypes.CDLL(torch._C.__file__)  # a symbol is looked up in the librarie
 _SOFT_PAUSE = 1
 
 
-def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+def openmp_parallel() -> Callable[[int, int | bytes, int, int], None] | None:
     """`GOMP_parallel(function, data, threads, flags)`, if the runtime has GNU's interface."""
     launch = getattr(_torch, "GOMP_parallel", None)
     if launch is not None:

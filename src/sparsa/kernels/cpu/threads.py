@@ -10,8 +10,11 @@ import threading
 from pathlib import Path
 
 import torch
+from llvmlite import binding, ir
 
 from sparsa.kernels import forks
+from sparsa.kernels.cpu import native
+from sparsa.kernels.cpu.pointers import I8, I64
 from sparsa.torch_internals.openmp import openmp_parallel
 
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # a call releases the GIL
@@ -49,7 +52,7 @@ class _Pool:
                 work()
                 turn.release()
 
-    def run(self, function: int, argument: int, threads: int) -> None:
+    def run(self, function: int, argument: int | bytes, threads: int) -> None:
         while self.size < threads - 1:
             threading.Thread(target=self._serve, name="sparsa", daemon=True).start()
             self.size += 1
@@ -72,6 +75,22 @@ def _take_for_good(turns: list) -> None:
         raise
 
 
+_Admission = ctypes.c_void_p * 4  # threads arrived, threads wanted, the function and its argument
+
+
+@functools.cache
+def _gate() -> native.Function:
+    """A C function of an `_Admission`, which lets the threads that arrive first call its function."""
+    module, work = ir.Module(), ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
+    gate = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "gate")
+    builder, (admission,) = ir.IRBuilder(gate.append_basic_block()), gate.args
+    wanted, function, argument = (builder.load(builder.gep(admission, [I64(word)])) for word in (1, 2, 3))
+    with builder.if_then(builder.icmp_signed("<", builder.atomic_rmw("add", admission, I64(1), "monotonic"), wanted)):
+        builder.call(builder.inttoptr(function, work.as_pointer()), [builder.inttoptr(argument, I8.as_pointer())])
+    builder.ret_void()
+    return native.load(native.object_code(binding.parse_assembly(str(module))), "gate")
+
+
 _quota = cpu_quota()
 _parallel = openmp_parallel()
 _pool = _Pool()
@@ -84,12 +103,15 @@ def thread_count(tasks: int) -> int:
     return 1 if tasks < 2 else min(tasks, torch.get_num_threads(), _quota)
 
 
-def run_on_threads(function: int, argument: int, threads: int) -> None:
+def run_on_threads(function: int, argument: int | bytes, threads: int) -> None:
     """Call the C function at the address `function` on up to so many threads at once, and wait for them all.
 
     Each call must take tasks until none are left, as it may be the only one.
     """
     if _parallel is None or forks.openmp_is_lost:
         _pool.run(function, argument, threads)
-    else:
+    elif threads >= (team := min(torch.get_num_threads(), _quota)):
         _parallel(function, argument, threads, 0)
+    else:  # GNU OpenMP ends the threads that a smaller team leaves out, and torch's next call would start them again
+        admission = _Admission(0, threads, function, ctypes.cast(argument, ctypes.c_void_p))  # type: ignore[arg-type]
+        _parallel(_gate().address, ctypes.addressof(admission), team, 0)
