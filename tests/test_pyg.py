@@ -385,8 +385,8 @@ def test_private_names_of_pyg_and_torch():
         assert has_hooks(module)
     with torch.nn.modules.module.register_module_forward_hook(print):
         assert has_hooks(nn.SumAggregation())
-    assert internals.argument_names(Own(product)) == {"x_i", "x_j"}
-    assert {"alpha_i", "alpha_j", "x_j"} <= internals.argument_names(nn.GATConv(4, 4))
+    assert sorted(internals.argument_names(Own(product), "propagate")) == ["x_i", "x_j"]
+    assert "alpha_i" in internals.argument_names(nn.GATConv(4, 4), "edge_updater")
 
 
 @pytest.mark.parametrize("has_loops", [True, False])

@@ -15,8 +15,8 @@ from torch_geometric.nn import Aggregation, MessagePassing
 
 from sparsa.messages import Edges, StandIn, settle, sources
 from sparsa.pattern import Pattern
-from sparsa.pyg import internals
 from sparsa.pyg.aggregations import plain_reduction, reductions_in
+from sparsa.pyg.calls import Call
 from sparsa.pyg.patterns import pattern_of
 from sparsa.pyg.reports import Outcome
 from sparsa.torch_internals import is_plain, nothing_intercepts, pytree, version_of
@@ -26,37 +26,6 @@ _MOST_HEADS = 16  # scores this narrow are stored; wider ones, such as a softmax
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor".split()
 )
-
-
-def _bare(edge_index: Tensor) -> Tensor:
-    return edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
-
-
-def _obstacle(layer: MessagePassing, edge_index: object) -> str | None:
-    """Why a call has to run as before, if it does."""
-    if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
-        return "it was given a sparse matrix, not an edge_index"
-    if not nothing_intercepts() or not is_plain(_bare(edge_index)) or edge_index.is_meta:
-        return "it ran under a torch.func transform, a dispatch mode or a trace"
-    if edge_index.dtype not in (torch.int64, torch.int32) or edge_index.ndim != 2 or len(edge_index) != 2:
-        return "its edge_index is not (2, edges) in int64 or int32"
-    if internals.has_message_hooks(layer):
-        return "a hook on its message or aggregate is handed every message"
-    return None
-
-
-def _node_counts(layer: MessagePassing, edge_index: Tensor, arguments: dict[str, Any]) -> tuple[int, int] | None:
-    """How many nodes each line of `edge_index` numbers, as PyG will find from the arguments."""
-    given = edge_index.sparse_size() if isinstance(edge_index, EdgeIndex) else arguments.get("size")
-    counts, target = list(given or (None, None)), int(layer.flow == "source_to_target")
-    for name in internals.argument_names(layer):
-        if name.endswith(("_i", "_j")):
-            value, line = arguments.get(name[:-2]), target if name.endswith("_i") else 1 - target
-            for side, part in zip((0, 1), value) if isinstance(value, (tuple, list)) else [(line, value)]:
-                if counts[side] is None and isinstance(part, Tensor) and -part.ndim <= layer.node_dim < part.ndim:
-                    counts[side] = part.shape[layer.node_dim]
-    known = [count for count in counts if count is not None]
-    return (known[0], known[-1]) if known else None
 
 
 def _occupied_rows(pattern: Pattern) -> Tensor:
@@ -75,9 +44,8 @@ def _written(function: Callable, args: tuple, kwargs: dict[str, Any]) -> object:
 class _Fusing(TorchFunctionMode):
     pattern: Pattern  # whose rows are the targets
 
-    def __init__(self, layer: MessagePassing, edge_index: Tensor, arguments: dict[str, Any]) -> None:
-        self.layer, self.edge_index, self.arguments = layer, edge_index, arguments
-        self.target_line = int(layer.flow == "source_to_target")
+    def __init__(self, call: Call) -> None:
+        self.call, self.target_line = call, call.target_line
         self.edges: Edges | None = None
         self.is_helped, self.reasons = False, list[str]()
         # Tensors are told apart by `id`, and held so that no other can take theirs.
@@ -87,9 +55,9 @@ class _Fusing(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if (rule := _RULES.get(function)) is not None:
-            if (result := rule(self, function, *args, **kwargs)) is not _PASS:
-                return result
+        rule = _RULES.get(function)
+        if rule is not None and (result := rule(self, function, *args, **kwargs)) is not _PASS:
+            return result
         if self.edges is not None and isinstance(target := _written(function, args, kwargs), Tensor):
             self._before_write(target)
         return function(*args, **kwargs)
@@ -103,15 +71,14 @@ class _Fusing(TorchFunctionMode):
         if is_plain(target):
             storage = target.untyped_storage()
             for waiting in self._stand_ins():
-                if waiting.value is None or waiting.current() is waiting.term:
-                    if any([source.untyped_storage() is storage for source in sources(waiting)]):
-                        settle(waiting, "a write to its operand")
+                if any([source.untyped_storage() is storage for source in sources(waiting)]):
+                    settle(waiting, "a write to its operand")
 
     def _graph(self) -> Edges | None:
         """The edges, unless they do not fit the nodes or have been written to during this call."""
-        indices = _bare(self.edge_index)
+        indices = self.call.indices
         if self.edges is None and not self.reasons:
-            counts, self.version = _node_counts(self.layer, self.edge_index, self.arguments), version_of(indices)
+            counts, self.version = self.call.node_counts(), version_of(indices)
             try:
                 pattern = None if counts is None else pattern_of(indices, counts)
             except IndexError:  # PyG reports a bad index in its own words
@@ -133,7 +100,7 @@ class _Fusing(TorchFunctionMode):
         return False
 
     def subscript(self, function: Callable, source: Tensor, key: object) -> Tensor:
-        if source is self.edge_index and type(key) is int:
+        if source is self.call.edge_index and type(key) is int:
             line = function(source, key)
             self.lines[id(line)] = line, key % 2
             return line
@@ -161,7 +128,7 @@ class _Fusing(TorchFunctionMode):
 
     def linear(self, function: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """A projection of edge features, which need not be stored either."""
-        is_given = any([input is argument for argument in self.arguments.values()])
+        is_given = any([input is argument for argument in self.call.arguments.values()])
         if is_given and self.edges is not None and input.ndim > 1 and len(input) == self.edges.nnz:
             return function(self.edges.entries(input), *args, **kwargs)
         return _PASS
@@ -214,7 +181,7 @@ class _Fusing(TorchFunctionMode):
 
     def aggregate(self, _: Callable, module: Aggregation, messages: Tensor, index: Tensor, nodes: int) -> Tensor | None:
         self.squares, self.reduced = {}, {}
-        if (edges := self._reducing(messages, index, self.layer.node_dim, nodes)) is None:
+        if (edges := self._reducing(messages, index, self.call.layer.node_dim, nodes)) is None:
             return None
         if (reduction := plain_reduction(module)) is not None:
             self.is_helped = True
@@ -236,7 +203,7 @@ class _Fusing(TorchFunctionMode):
 
         if type(result) is not Tensor:
             result = pytree.tree_map_only(StandIn, computed, result)
-        attributes = vars(self.layer)
+        attributes = vars(self.call.layer)
         for kept in self._stand_ins():
             tensor = computed(kept)
             attributes.update({name: tensor for name, value in attributes.items() if value is kept})
@@ -270,13 +237,11 @@ def aggregated(module: Aggregation, messages: Tensor, index: Tensor, nodes: int 
     return handle_torch_function(_offer, (), module, messages, index, nodes) if is_watched else None
 
 
-def run_fused(
-    layer: MessagePassing, outcome: Outcome, method: Callable, /, edge_index: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """`method(edge_index, ...)`, which is the layer's `propagate` or `edge_updater`, with its messages fused."""
-    if (obstacle := _obstacle(layer, edge_index)) is not None:
+def run_fused(call: Call, run: Callable[[], Any], outcome: Outcome) -> Any:
+    """`run()`, which makes `call`, with its messages fused."""
+    if (obstacle := call.obstacle()) is not None:
         outcome.add(False, obstacle)
-        return method(edge_index, *args, **kwargs)
-    with _Fusing(layer, edge_index, kwargs) as fusing:
-        result = method(edge_index, *args, **kwargs)
+        return run()
+    with _Fusing(call) as fusing:
+        result = run()
     return fusing.finish(result, outcome)

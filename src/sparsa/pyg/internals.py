@@ -3,9 +3,9 @@
 from torch_geometric.nn import MessagePassing
 
 
-def argument_names(layer: MessagePassing) -> set[str]:
-    """What the layer's `message`, `aggregate`, `update` and `edge_update` ask for, such as `x_j`."""
-    return {*layer._user_args, *layer._edge_user_args}
+def argument_names(layer: MessagePassing, method: str) -> list[str]:
+    """What `"propagate"` or `"edge_updater"` collects for the layer's functions, such as `x_j`."""
+    return layer._user_args if method == "propagate" else layer._edge_user_args
 
 
 def has_message_hooks(layer: MessagePassing) -> bool:

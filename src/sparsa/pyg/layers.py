@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
+from sparsa.pyg.calls import Call
 from sparsa.pyg.fusing import aggregated, run_fused
 from sparsa.pyg.preparation import Preparation, is_large_graph
 from sparsa.pyg.reports import LayerReport, Outcome, Report
@@ -35,8 +36,9 @@ class _Fused:
         if torch.compiler.is_compiling() or not vars(layer):  # empty while a pickle looks up a bound method
             return method
 
-        def fused(*args: Any, **kwargs: Any) -> Any:
-            return run_fused(layer, vars(layer).setdefault(_OUTCOME, Outcome()), method, *args, **kwargs)
+        def fused(edge_index: object, *args: Any, **kwargs: Any) -> Any:
+            call = Call(layer, self.name, edge_index, kwargs)
+            return run_fused(call, functools.partial(method, edge_index, *args, **kwargs), vars(layer).setdefault(_OUTCOME, Outcome()))
 
         return fused
 
