@@ -16,7 +16,7 @@ from test_pyg_layers import float64 as float64
 from torch_geometric import EdgeIndex, nn
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.utils import scatter, to_dense_adj, to_torch_csr_tensor
+from torch_geometric.utils import scatter, softmax, to_dense_adj, to_torch_csr_tensor
 
 import sparsa
 from sparsa import pyg
@@ -172,6 +172,40 @@ def test_any_message_keeps_its_meaning(function):
     assert_unchanged(Own(function), *graph())
 
 
+def test_the_input_may_be_written_to_afterwards():
+    class Residual(Own):
+        def forward(self, x, edge_index):
+            x = x.clone()
+            x += self.propagate(edge_index, x=x)
+            return x
+
+    assert states(assert_unchanged(Residual(product), *graph())) == {"fused"}
+
+
+CALLS, SCALE = 0, 1.0
+
+
+def test_an_own_softmax_sees_and_changes_its_globals(monkeypatch):
+    class Scaling(Own):
+        def message(self, x_i, x_j, index):
+            weights = softmax((x_i * x_j).sum(1) * SCALE, index)
+            weights *= SCALE
+            return x_j * weights[:, None]
+
+    class Counting(Own):
+        def message(self, x_i, x_j, index):
+            global CALLS
+            CALLS += 1
+            return x_j * softmax((x_i * x_j).sum(1), index)[:, None]
+
+    for scale in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert states(assert_unchanged(Scaling(None), *graph())) == {"fused"}
+    before = CALLS
+    assert states(assert_unchanged(Counting(None), *graph())) == {"fused"}
+    assert before + 2 == CALLS
+
+
 def test_an_own_aggregate_is_fused():
     class Scattering(Own):
         def aggregate(self, inputs, index, edge_index_j, dim_size):
@@ -207,7 +241,7 @@ def test_edge_index_class(layer, order):
     x, edges = graph()
     edges = EdgeIndex(edges, sparse_size=(NODES, NODES))
     fast = assert_unchanged(layer(4, 4), x, edges.sort_by(order)[0] if order else edges)
-    assert states(fast) == {"fused"} or (order == "col" and layer is not nn.GCNConv)  # PyG has its own route for these
+    assert states(fast) == {"fused"} or (layer, order) == (nn.GraphConv, "col")  # PyG has its own product for that
 
 
 def test_graphs_with_no_edges():

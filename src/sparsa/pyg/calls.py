@@ -50,7 +50,9 @@ class Call(NamedTuple):
         for name in internals.argument_names(self.layer, self.method):
             if name[-2:] in lines:
                 value = self.arguments.get(name[:-2])
-                for line, part in zip((0, 1), value) if isinstance(value, (tuple, list)) else [(lines[name[-2:]], value)]:
+                for line, part in (
+                    zip((0, 1), value) if isinstance(value, (tuple, list)) else [(lines[name[-2:]], value)]
+                ):
                     if counts[line] is None and isinstance(part, Tensor) and -part.ndim <= dim < part.ndim:
                         counts[line] = part.shape[dim]
         known = [count for count in counts if count is not None]

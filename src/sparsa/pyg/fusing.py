@@ -11,21 +11,26 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import Aggregation, MessagePassing
+from torch_geometric.nn import Aggregation
 
+from sparsa import primitives
 from sparsa.messages import Edges, StandIn, settle, sources
 from sparsa.pattern import Pattern
 from sparsa.pyg.aggregations import plain_reduction, reductions_in
 from sparsa.pyg.calls import Call
 from sparsa.pyg.patterns import pattern_of
 from sparsa.pyg.reports import Outcome
-from sparsa.torch_internals import is_plain, nothing_intercepts, pytree, version_of
+from sparsa.torch_internals import is_plain, pytree, version_of
 
 _PASS: Any = NotImplemented  # from a rule: let torch do it
 _MOST_HEADS = 16  # scores this narrow are stored; wider ones, such as a softmax by channel has, are computed again
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor".split()
 )
+
+
+def _is_narrow(scores: Tensor) -> bool:
+    return scores.shape[1:].numel() <= _MOST_HEADS
 
 
 def _occupied_rows(pattern: Pattern) -> Tensor:
@@ -50,6 +55,7 @@ class _Fusing(TorchFunctionMode):
         self.is_helped, self.reasons = False, list[str]()
         # Tensors are told apart by `id`, and held so that no other can take theirs.
         self.lines: dict[int, tuple[Tensor, int]] = {}  # views of one line of `edge_index`
+        self.copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # of node features, by id and version
         self.squares: dict[int, tuple[Tensor, Tensor]] = {}  # messages, and their product with themselves
         self.reduced: dict[tuple[int, str], Tensor] = {}  # what one pass found of those, for several aggregations
 
@@ -124,6 +130,11 @@ class _Fusing(TorchFunctionMode):
             return _PASS
         if not (is_plain(source) and source.is_floating_point()):
             return _PASS
+        if torch.is_grad_enabled():  # PyG keeps a copy for the backward pass, and so allows `x += layer(x, edge_index)`
+            key = id(source), version_of(source)
+            if key not in self.copies:
+                self.copies[key] = source, source.clone()
+            source = self.copies[key][1]
         return edges.cols(source) if side else edges.rows(source)
 
     def linear(self, function: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -134,8 +145,8 @@ class _Fusing(TorchFunctionMode):
         return _PASS
 
     def detach(self, _: Callable, scores: Tensor) -> Tensor:
-        """A softmax starts so, and then reads its scores three times."""
-        if isinstance(scores, StandIn) and scores.shape[1:].numel() <= _MOST_HEADS:
+        """A softmax that runs step by step starts so, and then reads its scores three times."""
+        if isinstance(scores, StandIn) and _is_narrow(scores):
             settle(scores)
         return _PASS
 
@@ -179,7 +190,7 @@ class _Fusing(TorchFunctionMode):
         is_known = is_known and torch.is_grad_enabled() == self.squares[id(first)][0].edges.tracks_gradients
         return self.squares[id(first)][1] if is_known else _PASS
 
-    def aggregate(self, _: Callable, module: Aggregation, messages: Tensor, index: Tensor, nodes: int) -> Tensor | None:
+    def aggregate(self, module: Aggregation, messages: Tensor, index: Tensor, nodes: int) -> Tensor | None:
         self.squares, self.reduced = {}, {}
         if (edges := self._reducing(messages, index, self.call.layer.node_dim, nodes)) is None:
             return None
@@ -193,13 +204,23 @@ class _Fusing(TorchFunctionMode):
             self.reduced = {(id(part), name): out for (part, name), out in zip(pairs, edges.reduce_all(pairs))}
         return None
 
+    def softmax(self, src: Tensor, index: Tensor, ptr: Tensor | None, nodes: int | None, dim: int) -> Tensor | None:
+        if self.edges is None or not (ptr is None or isinstance(self.call.edge_index, EdgeIndex)):
+            return None
+        edges = self._reducing(src, index, dim, self.pattern.shape[0] if nodes is None else nodes)
+        if edges is None or not _is_narrow(src):
+            return None
+        self.is_helped = True
+        weights = primitives.softmax(edges.values(src), edges.where.coords, edges.where.rows)
+        return weights.clone() if weights.requires_grad else weights  # PyG's may be written to; ours is saved
+
     def finish(self, result: Any, outcome: Outcome) -> Any:
         """Compute what outlives the call, while the tensors that it was recorded from are as they were."""
         self.squares.clear()
 
         def computed(kept: StandIn) -> Tensor:
             self.is_helped = True
-            return settle(kept, None if kept.shape[1:].numel() <= _MOST_HEADS else "keeping them")
+            return settle(kept, None if _is_narrow(kept) else "keeping them")
 
         if type(result) is not Tensor:
             result = pytree.tree_map_only(StandIn, computed, result)
@@ -214,8 +235,24 @@ class _Fusing(TorchFunctionMode):
         return result
 
 
-def _offer(module: Aggregation, messages: Tensor, index: Tensor, nodes: int | None) -> None:
-    """What `aggregated` gives when no call is being fused."""
+def _offered(function: Callable, *args: object) -> Tensor | None:
+    """The answer of the mode's rule for `function`, or `None` if no call is being fused."""
+    is_watched = has_torch_function((None,))  # true of anything while a mode is on
+    return handle_torch_function(_ask, (), function, *args) if is_watched else None
+
+
+def _ask(*_: object) -> None:
+    """Other modes call this, and so decline."""
+
+
+def fused_aggregation(module: Aggregation, messages: Tensor, index: Tensor, nodes: int | None) -> Tensor | None:
+    """The aggregation by one kernel, or `None` if `module` has to run."""
+    return _offered(_Fusing.aggregate, module, messages, index, nodes)
+
+
+def fused_softmax(src: Tensor, index: Tensor | None, ptr: Tensor | None, nodes: int | None, dim: int) -> Tensor | None:
+    """PyG's `softmax` by one kernel, or `None` if that has to run."""
+    return _offered(_Fusing.softmax, src, index, ptr, nodes, dim)
 
 
 _RULES: dict[Callable, Callable[..., Any]] = {
@@ -227,14 +264,8 @@ _RULES: dict[Callable, Callable[..., Any]] = {
     Tensor.scatter_add_: _Fusing.scatter_add,
     Tensor.scatter_reduce_: _Fusing.scatter_reduce,
     Tensor.mul: _Fusing.multiply,
-    _offer: _Fusing.aggregate,
+    _ask: lambda fusing, _, method, *args: method(fusing, *args),
 }
-
-
-def aggregated(module: Aggregation, messages: Tensor, index: Tensor, nodes: int | None) -> Tensor | None:
-    """The aggregation by one kernel, or `None` if `module` has to run."""
-    is_watched = has_torch_function((None,))  # true of anything while a mode is on
-    return handle_torch_function(_offer, (), module, messages, index, nodes) if is_watched else None
 
 
 def run_fused(call: Call, run: Callable[[], Any], outcome: Outcome) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,9 +12,10 @@ from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
 from sparsa.pyg.calls import Call
-from sparsa.pyg.fusing import aggregated, run_fused
+from sparsa.pyg.fusing import fused_aggregation, run_fused
 from sparsa.pyg.preparation import Preparation, is_large_graph
 from sparsa.pyg.reports import LayerReport, Outcome, Report
+from sparsa.pyg.softmax import calls_softmax, with_fused_softmax
 from sparsa.torch_internals import untraced
 from sparsa.torch_internals.stand_ins import graph_may_break
 
@@ -38,7 +40,11 @@ class _Fused:
 
         def fused(edge_index: object, *args: Any, **kwargs: Any) -> Any:
             call = Call(layer, self.name, edge_index, kwargs)
-            return run_fused(call, functools.partial(method, edge_index, *args, **kwargs), vars(layer).setdefault(_OUTCOME, Outcome()))
+            return run_fused(
+                call,
+                functools.partial(method, edge_index, *args, **kwargs),
+                vars(layer).setdefault(_OUTCOME, Outcome()),
+            )
 
         return fused
 
@@ -49,7 +55,7 @@ class _Fused:
 def _aggregate(
     layer: MessagePassing, inputs: Tensor, index: Tensor, ptr: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    out = None if torch.compiler.is_compiling() else aggregated(layer.aggr_module, inputs, index, dim_size)
+    out = None if torch.compiler.is_compiling() else fused_aggregation(layer.aggr_module, inputs, index, dim_size)
     return MessagePassing.aggregate(layer, inputs, index, ptr, dim_size) if out is None else out
 
 
@@ -102,6 +108,9 @@ def _accelerated_class(plain: type[MessagePassing]) -> type[MessagePassing]:
 
     if plain.aggregate is MessagePassing.aggregate:
         Accelerated.aggregate = _aggregate
+    for name in ("message", "edge_update"):
+        if calls_softmax(method := inspect.getattr_static(plain, name)):
+            setattr(Accelerated, name, with_fused_softmax(method))
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(Accelerated, name, getattr(plain, name))
     return Accelerated

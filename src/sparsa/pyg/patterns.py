@@ -49,5 +49,5 @@ def pattern_of(indices: Tensor, shape: tuple[int, ...]) -> Pattern:
         while len(_recent) > 1 and sum([each.graph.pattern.nnz for each in _recent.copy()]) > 10**7:
             _recent.pop()
     else:
-        seen, graph = alike[number]
+        _, graph = alike[number]
     return graph.pattern
