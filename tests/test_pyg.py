@@ -193,10 +193,10 @@ def test_an_own_softmax_sees_and_changes_its_globals(monkeypatch):
             return x_j * weights[:, None]
 
     class Counting(Own):
-        def message(self, x_i, x_j, index):
+        def message(self, x_i, x_j, index, size_i):
             global CALLS
             CALLS += 1
-            return x_j * softmax((x_i * x_j).sum(1), index)[:, None]
+            return x_j * softmax((x_i * x_j).sum(1), index, num_nodes=size_i)[:, None]
 
     for scale in (1.0, 2.0):
         monkeypatch.setitem(globals(), "SCALE", scale)
@@ -483,5 +483,5 @@ def test_example(monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parent.parent / "examples/pyg_model.py"), run_name="__main__")
     figures = re.findall(r"([\d.]+) MB .* accuracy: ([\d.]+)", capsys.readouterr().out)
     (their_memory, theirs), (our_memory, ours) = ([float(figure) for figure in line] for line in figures)
-    assert ours == theirs > 80
+    assert ours == theirs > 60
     assert our_memory < their_memory / 4

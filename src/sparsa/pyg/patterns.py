@@ -45,7 +45,7 @@ def pattern_of(indices: Tensor, shape: tuple[int, ...]) -> Pattern:
     del alike[MOST_COMPARED:]
     if (number := _first_equal(indices, [graph for _, graph in alike])) is None:
         graph = _Graph(indices, shape)
-        _recent.appendleft(seen := _Sighting(size, graph))
+        _recent.appendleft(_Sighting(size, graph))
         while len(_recent) > 1 and sum([each.graph.pattern.nnz for each in _recent.copy()]) > 10**7:
             _recent.pop()
     else:
