@@ -505,6 +505,13 @@ def test_an_input_that_no_gradient_reads_may_be_written_to():
     assert_close(*results)
 
 
+def test_copies_let_any_gathered_tensor_be_written_to():
+    A, (x,) = graph(shape=(N, N)), leaves((N, 2))
+    hidden, edges = 2 * x, Edges(A, copies=True)
+    hidden += edges.reduce(edges.cols(hidden).sin(), "sum")
+    assert_close(*[derivatives(y, [x], 1) for y in (hidden, 2 * x + plainly(A, torch.sin, cols=[2 * x]))])
+
+
 def test_a_difference_of_far_coordinates_keeps_its_digits():
     points, weight = 1e5 + torch.randn(N, 3), torch.randn(8, 3)
     check(graph(shape=(N, N)), lambda a, b: F.linear(b - a, weight), [points], [points], order=0, rtol=1e-5, atol=1e-5)

@@ -27,7 +27,7 @@ from sparsa.messages.functions import term_of
 from sparsa.messages.rewrites import leaf, unchanged
 from sparsa.messages.stand_in import StandIn, real, settle, stand_in
 from sparsa.pattern import Pattern
-from sparsa.primitives.messages import Call, Where, fused, is_fusable, pull_back, shared_extreme
+from sparsa.primitives.messages import Call, Where, fused, is_fusable, pull_back, read_by_gradients, shared_extreme
 from sparsa.torch_internals import nothing_intercepts
 from sparsa.torch_internals.stand_ins import Tracking, tracking
 
@@ -49,16 +49,19 @@ class Edges:
     """The entries of a pattern without blocks, for one call's messages. Rows and columns count through the batch.
 
     Where no kernel can be generated, as under a `torch.func` transform, the gathers are real and all else is torch's.
-    `reasons` names each function for which a stand-in had to be computed at every entry.
+    `reasons` names each function for which a stand-in had to be computed at every entry. With `copies`, a
+    gathered tensor that a gradient reads is copied, so that it may be written to before the backward pass.
     """
 
-    def __init__(self, pattern: Pattern) -> None:
+    def __init__(self, pattern: Pattern, copies: bool = False) -> None:
         batch = range(pattern.sparse_dim - 2)
         self.where = Where(pattern.raw_coords, pattern.key([*batch, -2]), pattern.key([*batch, -1]))
         self.nnz, self.device = pattern.nnz, pattern.device
         self.records = not torch.compiler.is_compiling() and nothing_intercepts() and self.nnz > 0
         self.tracking = tracking() if self.records else Tracking(False, None)
         self.tracks_gradients = self.tracking.is_enabled
+        self.copies = copies
+        self._originals: list[Tensor] = []
         self.reasons: list[str] = []
         self.stand_ins: list[weakref.ref[StandIn]] = []
 
@@ -79,6 +82,7 @@ class Edges:
         if not x.ndim or x.shape[0] != key[-1]:
             raise ValueError(f"a tensor of shape {tuple(x.shape)} cannot be gathered by {key[-1]} {place}s")
         if self._can_record(x):
+            self._originals += [x] * self.copies
             return stand_in(self, leaf(x, place, tuple(x.shape[1:])), x.dtype)
         return primitives.gather(x, self.where.coords, key)
 
@@ -120,6 +124,10 @@ class Edges:
         # The gradient of an extreme finds its entries by comparing them with it.
         pieces = [piece if output.reduction == "sum" else rounded(piece, output.dtype) for piece, output in pairs]
         call, inputs = self._call(pieces, [output for _, output in pairs])
+        if self._originals and torch.is_grad_enabled():
+            read = read_by_gradients(call.program, inputs, [x.requires_grad for x in inputs])
+            originals = {id(x) for x in self._originals}
+            inputs = [x.clone() if n in read and id(x) in originals else x for n, x in enumerate(inputs)]
         results = iter(fused(call, *inputs))
         return [_assembled(term, results) for term in terms]
 

@@ -1,7 +1,7 @@
 """A message and its reduction as one differentiable call. Its gradient is another such call, so every order follows."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +98,11 @@ def _wanted(inputs: Sequence[Tensor], needs: Sequence[bool]) -> tuple[torch.dtyp
     return tuple([x.dtype if needed else None for x, needed in zip(inputs, needs)])
 
 
+def read_by_gradients(program: Program, inputs: Sequence[Tensor], needs: Sequence[bool]) -> Container[int]:
+    """The positions of the inputs that the backward pass will read."""
+    return derivatives.gradients(program, _wanted(inputs, needs), tuple(range(len(program.outputs))))[0].inputs
+
+
 def _unfused_gradients(
     call: Call, inputs: Sequence[Tensor], needs: Sequence[bool], grads: dict[int, Tensor]
 ) -> dict[int, Tensor]:
@@ -136,8 +141,8 @@ class Propagate(Function):
         outputs = _run(call, inputs)
         program, ctx.call = call.program, call
         # An input that no gradient reads is not kept, and so may be written to.
-        read = derivatives.gradients(program, _wanted(inputs, ctx.needs_input_grad[1:]), tuple(range(len(outputs))))[0]
-        kept = [x if n in read.inputs else x.new_zeros(()).expand(x.shape) for n, x in enumerate(inputs)]
+        read = read_by_gradients(program, inputs, ctx.needs_input_grad[1:])
+        kept = [x if n in read else x.new_zeros(()).expand(x.shape) for n, x in enumerate(inputs)]
         ctx.save_for_backward(*kept, *[outputs[n] for n in program.extremes])
         ctx.set_materialize_grads(False)  # a missing gradient is not zero: 0 * inf would be NaN
         return outputs
