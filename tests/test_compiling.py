@@ -12,7 +12,8 @@ from support import run_python
 
 import sparsa
 from sparsa.kernels.cpu import compiling, disk_cache, lowering
-from sparsa.kernels.cpu.runtime import Kernel, helper, words
+from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.runtime import Kernel, words
 
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 

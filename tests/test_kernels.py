@@ -344,7 +344,7 @@ def test_same_bits_at_any_thread_count(threads):
 def test_on_avx2(tmp_path):
     code = """
         import torch, sparsa
-        from sparsa.kernels.cpu.tiles import REGISTER_BYTES
+
         A, x = sparsa.random((64, 64), 0.3), torch.randn(64, 77)
         for A, x in ((A, x), (A.with_blocksize(16), x), (A.half(), x.half())):
             torch.testing.assert_close(A @ x, (A.to_dense().double() @ x.double()).to(x.dtype), atol=1e-3, rtol=2e-3)

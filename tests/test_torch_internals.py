@@ -67,8 +67,6 @@ def test_small_accessors():
         [2, 3],
     ]
     assert not internals.cuda_allows_tf32() and torch.Tensor in internals.collate_functions
-    with pytest.raises(RuntimeError, match="why"):
-        internals.assert_in_graph(torch.tensor(False), "why")
 
 
 def test_dynamo_is_prepared_when_it_is_imported_later():

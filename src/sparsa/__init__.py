@@ -7,6 +7,7 @@ from sparsa import nn, testing
 from sparsa.create import diag, eye, from_coo, from_csc, from_csr, from_dense, from_jax, from_scipy, from_torch, random
 from sparsa.errors import ResultTooLargeError, SparseEfficiencyError, SparseEfficiencyWarning
 from sparsa.io import read, write
+from sparsa.kernels.keeping import clear_cache, set_cache_budget
 from sparsa.messages import propagate
 from sparsa.ops.arithmetic.dense_at_entries import count_stored, extract, outer_sum
 from sparsa.ops.multiply.attention import attention
@@ -14,7 +15,8 @@ from sparsa.ops.multiply.contraction import dot_general
 from sparsa.ops.multiply.diagonals import bilinear_diag, matmul_diag
 from sparsa.ops.multiply.einsum import einsum
 from sparsa.ops.multiply.kron import kron
-from sparsa.ops.multiply.products import bsddmm, bspmm, bspspmm, matmul, sddmm, spspmm
+from sparsa.ops.multiply.products import bspmm, bspspmm, matmul, spspmm
+from sparsa.ops.multiply.sampled import bsddmm, sddmm
 from sparsa.ops.reduce.aggregation import pool, spmm
 from sparsa.ops.shape.indexing import unbind
 from sparsa.ops.shape.joining import block_diag, cat, stack
@@ -29,10 +31,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Pattern", "ResultTooLargeError", "SparseEfficiencyError", "SparseEfficiencyWarning", "SparseTensor", "attention",
-    "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "count_stored", "diag", "distributed",
-    "dot_general", "einsum", "extract", "eye", "from_coo", "from_csc", "from_csr", "from_dense", "from_jax",
-    "from_scipy", "from_torch", "kron", "matmul", "matmul_diag", "nn", "outer_sum", "pool", "propagate", "random", "read",
-    "sddmm", "spmm", "spspmm", "spy", "stack", "testing", "unbind", "vmap", "write",
+    "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "clear_cache", "count_stored", "diag",
+    "distributed", "dot_general", "einsum", "extract", "eye", "from_coo", "from_csc", "from_csr", "from_dense",
+    "from_jax", "from_scipy", "from_torch", "kron", "matmul", "matmul_diag", "nn", "outer_sum", "pool", "propagate",
+    "random", "read", "sddmm", "set_cache_budget", "spmm", "spspmm", "spy", "stack", "testing", "unbind", "vmap",
+    "write",
 ]  # fmt: skip
 
 

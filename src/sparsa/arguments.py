@@ -1,6 +1,7 @@
 """Turning what callers pass into checked shapes, dimensions and tensors."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,12 @@ from torch import Tensor
 
 Blocksize = tuple[int, int] | None
 _KERNEL_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class Sparse:
+    """A sparse tensor, to the layers beneath its class. Where a dense argument is expected, it gives its meaning."""
+
+    to_dense: Callable[..., Tensor]
 
 
 def as_integers(numbers: Any, name: str) -> tuple[int, ...]:
@@ -47,11 +54,7 @@ def as_blocksize(blocksize: Any) -> Blocksize:
 
 def as_indices(indices: Any, name: str) -> Tensor:
     """Integers of any type, from a tensor, an array, or lists of numbers or of tensors."""
-    if not isinstance(indices, Tensor):
-        is_tensors = isinstance(indices, (list, tuple)) and len(indices) > 0 and isinstance(indices[0], Tensor)
-        if is_tensors and any(row.shape != indices[0].shape for row in indices):
-            raise ValueError(f"the rows of {name} differ in shape: {[tuple(row.shape) for row in indices]}")
-        indices = torch.stack(list(indices)) if is_tensors else as_tensor(indices, name)
+    indices = as_tensor(indices, name)
     if indices.dtype in _KERNEL_INDEX_DTYPES:
         return indices
     if indices.numel() and (indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool):
@@ -61,10 +64,28 @@ def as_indices(indices: Any, name: str) -> Tensor:
     return indices.long()
 
 
+def _holds_tensors(data: object) -> bool:
+    """Whether lists hold a tensor that `torch.as_tensor` would read number by number, and cut off from its gradient."""
+    if not (isinstance(data, (list, tuple)) and data):
+        return isinstance(data, (Tensor, Sparse))
+    if isinstance(data[0], (list, tuple)):
+        return any(map(_holds_tensors, data))
+    return any(issubclass(kind, (Tensor, Sparse)) for kind in set(map(type, data)))
+
+
 def as_tensor(data: Any, name: str) -> Tensor:
-    """A tensor from one, an array or lists."""
+    """A dense tensor from one, a sparse one, an array, or lists of these or of numbers."""
     if isinstance(data, Tensor):
+        if data.layout != torch.strided:
+            raise TypeError(f"{name} has layout {data.layout}: convert it with sparsa.from_torch or .to_dense()")
         return data
+    if isinstance(data, Sparse):
+        return data.to_dense()
+    if isinstance(data, (list, tuple)) and data and (isinstance(data[0], Tensor) or _holds_tensors(data)):
+        rows = [as_tensor(row, name) for row in data]
+        if any(row.shape != rows[0].shape for row in rows):
+            raise ValueError(f"the rows of {name} differ in shape: {[tuple(row.shape) for row in rows]}")
+        return torch.stack(rows)
     try:
         if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
             data = np.stack(data)

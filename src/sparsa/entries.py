@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from sparsa.arguments import Blocksize, as_tensor
+from sparsa.arguments import Blocksize, Sparse, as_tensor
 from sparsa.pattern import Pattern, shape_of
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 VALUE_DTYPES = (
     torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128,
@@ -24,7 +19,7 @@ VALUE_DTYPES = (
 )  # fmt: skip
 
 
-class Entries:
+class Entries(Sparse):
     """A pattern and its values."""
 
     _tensor_class: ClassVar[type]  # what operations return; `tensor.py` sets it
@@ -71,8 +66,7 @@ class Entries:
     @property
     def ndim(self) -> int:
         """The number of dimensions."""
-        pattern = self.pattern
-        return len(pattern.axes) + self._values.ndim - (1 if pattern.block is None else 3)
+        return len(self.pattern.axes) + self._values.ndim - (1 if self._pattern.block is None else 3)
 
     @property
     def sparse_dim(self) -> int:
@@ -168,7 +162,16 @@ def check_sparse(*operands: Any) -> None:
         check_device(operands[0].device, operand.device)
 
 
-def pattern_of(positions: Any) -> Pattern:
+def check_matrix(A: Entries | Pattern, name: str) -> None:
+    """Refuse a tensor with no matrix dimensions."""
+    if A.sparse_dim < 2:
+        raise ValueError(
+            f"{name} needs two sparse dimensions, but shape {tuple(A.shape)} has {A.sparse_dim}: "
+            "add one with unsqueeze, or make dense ones sparse with with_dense_dim"
+        )
+
+
+def pattern_of(positions: object) -> Pattern:
     """The pattern of a sparse tensor, or a pattern itself."""
     if isinstance(positions, Entries):
         return positions.pattern
@@ -184,16 +187,6 @@ def wrap(pattern: Pattern, values: Tensor) -> SparseTensor:
     return tensor
 
 
-lifters: list[Callable] = []  # not empty while `sparsa.vmap` runs
-
-
-def operation(function: Callable[P, R]) -> Callable[P, R]:
-    """Mark a public operation, so that `sparsa.vmap` can apply it to a whole batch."""
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        for lift in lifters[:1] if lifters else ():
-            return lift(call, function, args, kwargs)
-        return function(*args, **kwargs)
-
-    return call
+def without_values(pattern: Pattern) -> SparseTensor:
+    """A tensor on `pattern` with a dense dimension of size 0, so that operations on it move indices alone."""
+    return wrap(pattern, pattern.raw_coords.new_empty(pattern.nnz, *(pattern.block or ()), 0))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsa.entries import pattern_of
-from sparsa.ops.structure import linear_ids
 from sparsa.pattern import Pattern
+from sparsa.primitives.indices import linear_ids
 from sparsa.tensor import SparseTensor
 
 _CHUNK = 1 << 20

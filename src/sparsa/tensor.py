@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
+import builtins
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn, TypeVar, overload
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sparsa.entries import Entries, check_sparse, wrap
-from sparsa.ops.arithmetic import binary as arithmetic
-from sparsa.ops.arithmetic import entrywise
-from sparsa.ops.convert import export
-from sparsa.ops.convert import storage as layout
-from sparsa.ops.convert import values as derive
+from sparsa.ops.arithmetic import binary, entrywise
+from sparsa.ops.convert import export, storage
+from sparsa.ops.convert import values as converting
 from sparsa.ops.multiply import products
-from sparsa.ops.multiply.einsum import einsum
-from sparsa.ops.multiply.kron import kron
+from sparsa.ops.operation import TORCH_FUNCTIONS
 from sparsa.ops.reduce import reductions
-from sparsa.ops.reduce.aggregation import spmm
-from sparsa.ops.shape import dimensions as shaping
-from sparsa.ops.shape import indexing, joining, triangles
-from sparsa.pattern import Pattern
+from sparsa.ops.reduce.softmax import softmax
+from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, triangles
+from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
-_OPERANDS = (Entries, Tensor, *arithmetic.NUMBERS)
+_OPERANDS = (Entries, Tensor, *binary.NUMBERS)
+_each = entrywise.FUNCTIONS
+R = TypeVar("R")
 
 
-def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+def _operator(
+    function: Callable[[Any, Any], R], reflected: builtins.bool = False
+) -> Callable[[SparseTensor, object], R]:
+    def method(self: SparseTensor, other: object) -> R:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
         return function(other, self) if reflected else function(self, other)
@@ -40,12 +40,20 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> C
     return method
 
 
-def _converter(dtype: torch.dtype) -> Callable[[Any], SparseTensor]:
-    return lambda self: derive.to(self, dtype)
+def _converter(dtype: torch.dtype) -> Callable[[SparseTensor], SparseTensor]:
+    def convert(self: SparseTensor) -> SparseTensor:
+        return converting.to(self, dtype)
+
+    convert.__doc__ = f"`to({dtype})`."
+    return convert
 
 
-def _refuse_as_parameter(*_: Any) -> None:
+def _refuse_as_parameter(*_: object) -> NoReturn:
     raise TypeError("a module would not find a torch.nn.Parameter of a SparseTensor: use sparsa.nn.SparseParameter(A)")
+
+
+def _refuse_as_array(*_: object, **__: object) -> NoReturn:
+    raise TypeError("a SparseTensor is not a dense array: convert it with A.to_dense() or A.to_scipy()")
 
 
 class SparseTensor(Entries):
@@ -56,36 +64,36 @@ class SparseTensor(Entries):
     """
 
     __array_ufunc__ = None  # NumPy's operators defer to ours
+    __array__ = __dlpack__ = __dlpack_device__ = _refuse_as_array  # NumPy and torch would read it cell by cell
 
-    to_dense = layout.to_dense
+    to_dense = storage.to_dense
     to_torch = export.to_torch
     to_scipy = export.to_scipy
     to_jax = export.to_jax
     csr = export.csr
     csc = export.csc
 
-    with_values = derive.with_values
-    with_blocksize = layout.with_blocksize
-    with_dense_dim = layout.with_dense_dim
-    coalesce = layout.coalesce
-    drop_zeros = derive.drop_zeros
-    to = derive.to
-    detach = derive.detach
-    clone = derive.clone
-    select_entries = derive.select_entries
-    resize = derive.resize
-    cleared = derive.cleared
+    with_values = converting.with_values
+    with_blocksize = storage.with_blocksize
+    with_dense_dim = storage.with_dense_dim
+    coalesce = storage.coalesce
+    drop_zeros = choosing.drop_zeros
+    to = converting.to
+    detach = converting.detach
+    clone = converting.clone
+    select_entries = choosing.select_entries
+    resize = bounds.resize
+    cleared = bounds.cleared
 
-    T = property(shaping.matrix_transpose)
-    mT, t = T, shaping.matrix_transpose
-    transpose = shaping.transpose
-    permute = shaping.permute
-    reshape = shaping.reshape
-    flatten = shaping.flatten
-    squeeze = shaping.squeeze
-    unsqueeze = shaping.unsqueeze
-    expand = shaping.expand
-    flip = shaping.flip
+    t = dimensions.matrix_transpose
+    transpose = dimensions.transpose
+    permute = dimensions.permute
+    reshape = dimensions.reshape
+    flatten = dimensions.flatten
+    squeeze = dimensions.squeeze
+    unsqueeze = dimensions.unsqueeze
+    expand = dimensions.expand
+    flip = dimensions.flip
     __getitem__ = indexing.getitem
     index_select = indexing.index_select
     unbind = indexing.unbind
@@ -93,23 +101,79 @@ class SparseTensor(Entries):
     tril = triangles.tril
     triu = triangles.triu
 
-    add, __add__, __radd__ = arithmetic.add, _operator(arithmetic.add), _operator(arithmetic.add, True)
-    sub, __sub__, __rsub__ = arithmetic.sub, _operator(arithmetic.sub), _operator(arithmetic.sub, True)
-    mul, __mul__, __rmul__ = arithmetic.mul, _operator(arithmetic.mul), _operator(arithmetic.mul, True)
-    div, __truediv__, __rtruediv__ = arithmetic.div, _operator(arithmetic.div), _operator(arithmetic.div, True)
-    pow, __pow__, __rpow__ = arithmetic.pow, _operator(arithmetic.pow), _operator(arithmetic.pow, True)
-    matmul, __matmul__, __rmatmul__ = products.matmul, products.matmul, _operator(products.matmul, True)
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_operator, arithmetic.COMPARISONS.values())
+    add, sub, mul, div, pow = binary.add, binary.sub, binary.mul, binary.div, binary.pow
+    maximum, minimum = binary.maximum, binary.minimum
+    eq, ne, lt, le, gt, ge = binary.eq, binary.ne, binary.lt, binary.le, binary.gt, binary.ge
+    __mul__, __rmul__ = _operator(binary.mul), _operator(binary.mul, reflected=True)
+    __truediv__, __rtruediv__ = _operator(binary.div), _operator(binary.div, reflected=True)
+    __pow__, __rpow__ = _operator(binary.pow), _operator(binary.pow, reflected=True)
+    __eq__, __ne__ = _operator(binary.eq), _operator(binary.ne)  # type: ignore[assignment]
+    __lt__, __le__ = _operator(binary.lt), _operator(binary.le)
+    __gt__, __ge__ = _operator(binary.gt), _operator(binary.ge)
     __hash__ = object.__hash__
-    __neg__, __abs__ = entrywise.FUNCTIONS["neg"], entrywise.FUNCTIONS["abs"]
-    real, imag = property(entrywise.FUNCTIONS["real"]), property(entrywise.FUNCTIONS["imag"])
-    maximum = arithmetic.maximum
-    minimum = arithmetic.minimum
-    apply = entrywise.apply
+    matmul = __matmul__ = products.matmul
 
-    sum, mean, prod, amax, amin = reductions.REDUCTIONS.values()
+    apply = entrywise.apply
+    __neg__, __abs__ = _each["neg"], _each["abs"]
+    neg, conj, conj_physical, deg2rad = _each["neg"], _each["conj"], _each["conj_physical"], _each["deg2rad"]
+    rad2deg, abs, angle, asin, asinh = _each["rad2deg"], _each["abs"], _each["angle"], _each["asin"], _each["asinh"]
+    atan, atanh, ceil, erf, erfinv = _each["atan"], _each["atanh"], _each["ceil"], _each["erf"], _each["erfinv"]
+    expm1, floor, frac, isinf, isnan = _each["expm1"], _each["floor"], _each["frac"], _each["isinf"], _each["isnan"]
+    log1p, relu, round, sgn, sign = _each["log1p"], _each["relu"], _each["round"], _each["sgn"], _each["sign"]
+    signbit, sin, sinh, sqrt, square = _each["signbit"], _each["sin"], _each["sinh"], _each["sqrt"], _each["square"]
+    tan, tanh, trunc, celu, elu = _each["tan"], _each["tanh"], _each["trunc"], _each["celu"], _each["elu"]
+    gelu, hardshrink, hardswish = _each["gelu"], _each["hardshrink"], _each["hardswish"]
+    leaky_relu, mish, relu6, selu = _each["leaky_relu"], _each["mish"], _each["relu6"], _each["selu"]
+    silu, softshrink, softsign, clamp = _each["silu"], _each["softshrink"], _each["softsign"], _each["clamp"]
+    clamp_max, clamp_min, nan_to_num, acos = _each["clamp_max"], _each["clamp_min"], _each["nan_to_num"], _each["acos"]
+    cos, cosh, erfc, exp, exp2 = _each["cos"], _each["cosh"], _each["erfc"], _each["exp"], _each["exp2"]
+    isfinite, log, log10, log2 = _each["isfinite"], _each["log"], _each["log10"], _each["log2"]
+    logical_not, reciprocal, rsqrt = _each["logical_not"], _each["reciprocal"], _each["rsqrt"]
+    sigmoid = _each["sigmoid"]
+
+    sum, mean, prod = reductions.sum, reductions.mean, reductions.prod
+    amax, amin = reductions.amax, reductions.amin
     reduce = reductions.reduce
-    softmax = reductions.softmax
+    softmax = softmax
+
+    @overload
+    def __add__(self, other: Tensor) -> Tensor: ...
+    @overload
+    def __add__(self, other: SparseTensor | complex) -> SparseTensor: ...
+    def __add__(self, other: Any) -> Any:
+        return binary.add(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    @overload
+    def __sub__(self, other: Tensor) -> Tensor: ...
+    @overload
+    def __sub__(self, other: SparseTensor | complex) -> SparseTensor: ...
+    def __sub__(self, other: Any) -> Any:
+        return binary.sub(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    __radd__, __rsub__ = _operator(binary.add, reflected=True), _operator(binary.sub, reflected=True)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return products.matmul(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+
+    @property
+    def T(self) -> SparseTensor:
+        """The matrix dimensions swapped, for each item of a batch. It shares the indices, the values and every plan."""
+        return dimensions.matrix_transpose(self)
+
+    @property
+    def mT(self) -> SparseTensor:
+        """`T`."""
+        return dimensions.matrix_transpose(self)
+
+    @property
+    def real(self) -> SparseTensor:
+        """The real part of each element."""
+        return _each["real"](self)
+
+    @property
+    def imag(self) -> SparseTensor:
+        """The imaginary part of each element."""
+        return _each["imag"](self)
 
     def cpu(self) -> SparseTensor:
         """`to("cpu")`."""
@@ -121,7 +185,7 @@ class SparseTensor(Entries):
 
     def pin_memory(self) -> SparseTensor:
         """A copy in page-locked memory, for a quick transfer to a GPU."""
-        return wrap(self.pattern.pinned(), self.values.pin_memory())
+        return wrap(self.pattern.moved(Tensor.pin_memory), self.values.pin_memory())
 
     def share_memory_(self) -> SparseTensor:
         """Move the values to shared memory."""
@@ -140,19 +204,27 @@ class SparseTensor(Entries):
             self._pattern, self._values = source.pattern, source.values.clone()
         return self
 
-    def is_floating_point(self) -> bool:
+    def is_floating_point(self) -> builtins.bool:
         """Whether the values are real floating-point numbers."""
         return self.dtype.is_floating_point
 
-    def is_complex(self) -> bool:
+    def is_complex(self) -> builtins.bool:
         """Whether the values are complex."""
         return self.dtype.is_complex
 
-    is_cuda = property(lambda self: self._values.is_cuda, doc="Whether the tensor is on a GPU.")
-    is_meta = property(lambda self: self._values.is_meta, doc="Whether the tensor is on the meta device.")
+    @property
+    def is_cuda(self) -> builtins.bool:
+        """Whether the tensor is on a GPU."""
+        return self._values.is_cuda
+
+    @property
+    def is_meta(self) -> builtins.bool:
+        """Whether the tensor is on the meta device."""
+        return self._values.is_meta
+
     _is_param = property(lambda self: False, _refuse_as_parameter)  # `torch.nn.Parameter(A)` sets this
 
-    def requires_grad_(self, requires_grad: bool = True) -> SparseTensor:
+    def requires_grad_(self, requires_grad: builtins.bool = True) -> SparseTensor:
         """Set whether the values require a gradient; it arrives in `values.grad`."""
         self.values.requires_grad_(requires_grad)
         return self
@@ -161,7 +233,11 @@ class SparseTensor(Entries):
         """`ndim`."""
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
         """The shape, or one size of it."""
         return self.shape if dim is None else self.shape[dim]
 
@@ -176,9 +252,11 @@ class SparseTensor(Entries):
     def __pos__(self) -> SparseTensor:
         return self
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> builtins.bool:
         if math.prod(self.shape) != 1:
-            raise ValueError(f"the truth of a tensor of shape {tuple(self.shape)} is ambiguous: test A.nnz or A.values")
+            raise ValueError(
+                f"the truth of a tensor of shape {tuple(self.shape)} is ambiguous: test A.drop_zeros().nnz"
+            )
         return bool(self.to_dense())
 
     def __repr__(self) -> str:
@@ -203,7 +281,7 @@ class SparseTensor(Entries):
     def __getstate__(self) -> dict[str, Any]:
         values = self.values
         if values.untyped_storage().nbytes() > 2 * values.nbytes:  # a slice would take its whole base along
-            values = values.detach().clone().requires_grad_(values.requires_grad)
+            values = copy_to_pickle(values).requires_grad_(values.requires_grad)
         return {"version": FORMAT_VERSION, "pattern": self.pattern, "values": values}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -211,52 +289,14 @@ class SparseTensor(Entries):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function not in _TORCH_FUNCTIONS:
+        if function not in TORCH_FUNCTIONS:
             name = getattr(function, "__name__", function)
-            raise TypeError(f"torch's {name} does not take a SparseTensor: pass A.values, A.to_dense() or A.to_torch()")
-        return _TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
+            raise TypeError(f"torch's {name} does not take a SparseTensor: pass A.to_dense() or A.to_torch()")
+        return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
 
     float, double = _converter(torch.float32), _converter(torch.float64)
     long, bool = _converter(torch.int64), _converter(torch.bool)
     half, bfloat16 = _converter(torch.float16), _converter(torch.bfloat16)
-
-
-def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
-    out = products.matmul(input, weight.mT if weight.ndim > 1 else weight)
-    return out if bias is None else out + (bias.to(out.dtype) if torch.is_autocast_enabled(out.device.type) else bias)
-
-
-def _in_place(name: str) -> Callable[..., Tensor]:
-    return lambda x, A, **options: getattr(x, name)(A.to_dense(), **options)
-
-
-_TORCH_FUNCTIONS: dict[Any, Callable] = {
-    torch.cat: joining.cat,
-    torch.concat: joining.cat,
-    torch.stack: joining.stack,
-    torch.block_diag: lambda *items: joining.block_diag(items),
-    torch.kron: kron,
-    torch.sparse.mm: lambda A, X, *reduce: spmm(A, X, *reduce) if reduce else products.matmul(A, X),
-    torch.sparse.softmax: reductions.softmax,
-    torch.einsum: einsum,
-    torch.t: shaping.matrix_transpose,
-    functional.linear: _linear,
-    functional.dropout: entrywise.dropout,
-    functional.softmax: lambda A, dim=None, _stacklevel=3, dtype=None: reductions.softmax(A, dim, dtype),
-    **dict.fromkeys([torch.mm, torch.bmm, torch.mv, Tensor.mm, Tensor.bmm, Tensor.__matmul__], products.matmul),
-    **{getattr(Tensor, name): _in_place(name) for name in ("add_", "sub_")},
-}
-for _name, _function in (entrywise.FUNCTIONS | arithmetic.COMPARISONS).items():
-    if _name not in vars(SparseTensor):
-        setattr(SparseTensor, _name, _function)
-    _TORCH_FUNCTIONS.update(
-        {getattr(module, _name): _function for module in (torch, functional) if hasattr(module, _name)}
-    )
-for _name in """clone detach transpose permute reshape flatten squeeze unsqueeze flip index_select unbind diagonal tril
-        triu sum mean prod amax amin softmax""".split():
-    _TORCH_FUNCTIONS[getattr(torch, _name)] = getattr(SparseTensor, _name)
-for _name in ("add", "sub", "mul", "div", "pow", "matmul", "maximum", "minimum", *arithmetic.COMPARISONS):
-    _TORCH_FUNCTIONS.update({getattr(owner, _name): getattr(SparseTensor, _name) for owner in (torch, Tensor)})
 
 
 def _unflatten(leaves: Any, context: tuple[Pattern, int]) -> SparseTensor:

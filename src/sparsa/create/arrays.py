@@ -9,12 +9,11 @@ from torch import Tensor
 
 from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape, as_tensor
 from sparsa.entries import check_device
-from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.records import UNSORTED
-from sparsa.ops.structure import arange, offsets_of, unravel
+from sparsa.kernels.records import OUTSIDE, UNSORTED
+from sparsa.ops.operation import operation
 from sparsa.pattern import Pattern, grid_of, shape_of, smallest_shape, trusted_pattern
-from sparsa.primitives import checked_indices
+from sparsa.primitives.indices import arange, copy_checked, fill_ranges, offsets_of, unravel, validated
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced, unwrapped
 
@@ -53,6 +52,7 @@ def _sparse_part(shape: Any, sparse_dim: int, dense_shape: Sequence[int]) -> tup
     return sizes[:sparse_dim]
 
 
+@operation()
 def from_coo(
     indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, blocksize: Sequence[int] | None = None
 ) -> SparseTensor:
@@ -97,15 +97,12 @@ def _refuse_pointers(indptr: Tensor, count: int) -> NoReturn:
 
 def _flat_pointers(indptr: Tensor, count: int) -> Tensor:
     """A checked copy of the pointers, as one array over the whole batch."""
-    kernels, items = backend(indptr), indptr.view(-1, indptr.shape[-1])
-    flat = empty((1, indptr.numel()), indptr, index_dtype(count))
-    is_valid = kernels.copy_checked(indptr.view(1, -1), [count + 1], flat)
+    items, flat = indptr.view(-1, indptr.shape[-1]), empty((1, indptr.numel()), indptr, index_dtype(count))
+    order = copy_checked(indptr.view(1, -1), [count + 1], flat)
     if indptr.ndim == 1:
-        is_valid = (
-            is_valid and int(flat[0, 0]) == 0 and int(flat[0, -1]) == count and kernels.ordering(flat) != UNSORTED
-        )
+        is_valid = order > UNSORTED and flat[0, :: max(len(indptr) - 1, 1)].tolist() in ([0, count], [0] * (count == 0))
     else:
-        is_valid = is_valid and not (
+        is_valid = order != OUTSIDE and not (
             (items[:, 0] != 0).any() or (items[:, -1].long() != count).any() or (items[:, 1:] < items[:, :-1]).any()
         )
     if not is_valid:
@@ -116,16 +113,17 @@ def _flat_pointers(indptr: Tensor, count: int) -> Tensor:
 @structural
 def _expanded(indptr: Tensor, indices: Tensor, grid: tuple[int, ...], block: Blocksize, axis: int) -> Pattern:
     """The pattern of compressed arrays. It keeps their order, with the compressed dimension before the other."""
-    pointers, kernels = _flat_pointers(unwrapped(indptr).contiguous(), indices.shape[-1]), backend(indices)
+    pointers = _flat_pointers(unwrapped(indptr).contiguous(), indices.shape[-1])
     dims = [*range(len(grid) - 2), len(grid) + axis, len(grid) - 3 - axis]  # a swap, and so its own inverse
     stored, indices = [grid[dim] for dim in dims], unwrapped(indices).reshape(1, -1)
     coords = empty((len(grid), indices.shape[1]), indices, index_dtype(max(grid)))
     if len(grid) == 2:
-        kernels.expand_ranges(None, pointers, coords[0])
+        fill_ranges(pointers, coords[0])
     else:
-        unravel(kernels.expand_ranges(None, pointers)[0], stored[:-1], coords[:-1])
-    if not kernels.copy_checked(indices, stored[-1:], coords[-1:]):
-        checked_indices(torch.cat([coords[:-1].long(), indices])[dims], grid)  # raises, naming the entry
+        lines = empty(coords.shape[1:], coords, index_dtype(len(pointers)))
+        unravel(fill_ranges(pointers, lines), stored[:-1], coords[:-1])
+    if copy_checked(indices, stored[-1:], coords[-1:]) == OUTSIDE:
+        validated(torch.cat([coords[:-1].long(), indices])[dims], grid)  # raises, naming the entry
     pattern = trusted_pattern(coords, stored, block and (block[axis], block[-3 - axis]))
     pattern.plans.know_row_pointers(pattern.key(range(len(grid) - 1)), pointers)
     return pattern if axis == -2 else pattern.permuted(dims)
@@ -167,6 +165,7 @@ def _from_compressed(indptr: Any, indices: Any, values: Any, shape: Any, block: 
     return SparseTensor(_expanded(indptr, indices, grid, block, axis), values)
 
 
+@operation()
 def from_csr(
     indptr: Any,
     indices: Any,
@@ -183,6 +182,7 @@ def from_csr(
     return _from_compressed(indptr, indices, values, shape, as_blocksize(blocksize), -2)
 
 
+@operation()
 def from_csc(
     indptr: Any,
     indices: Any,

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from sparsa.arguments import Blocksize, as_blocksize
 from sparsa.entries import check_dense, wrap
-from sparsa.kernels.backends import backend
 from sparsa.ops.convert.storage import block_lines
+from sparsa.ops.operation import operation
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import contiguous, gather
+from sparsa.primitives.indices import nonzero
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, unwrapped
 
@@ -20,15 +21,13 @@ from sparsa.torch_internals import structural, unwrapped
 def _nonzero(x: Tensor, split: int, block: Blocksize) -> Pattern:
     x, grid, (height, width) = unwrapped(x), grid_of(x.shape[:split], block), block or (1, 1)
     if x.numel():
-        kernels = backend(x)
-        coords = kernels.nonzero(kernels.contiguous(x), grid or (1,), height, width * math.prod(x.shape[split:]))[
-            :split
-        ]
+        coords = nonzero(x, grid or (1,), height, width * math.prod(x.shape[split:]))[:split]
     else:
         coords = x.new_empty(split, 0)
     return trusted_pattern(coords, grid, block, increasing=True)
 
 
+@operation()
 def from_dense(x: Tensor, *, dense_dim: int = 0, blocksize: Sequence[int] | None = None) -> SparseTensor:
     """The entries, or blocks, of `x` in which any element is not zero (NaN counts), coalesced."""
     check_dense(x, "x")

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from sparsa.arguments import Blocksize, as_blocksize, as_shape, as_tensor
 from sparsa.kernels.memory import require_room
+from sparsa.ops.operation import operation
 from sparsa.ops.shape.triangles import diagonal_pattern
-from sparsa.ops.structure import ranked, unravel
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
+from sparsa.primitives.indices import ranked, unravel
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import structural
+from sparsa.torch_internals import require_data, structural
 
 
 def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0) -> SparseTensor:
@@ -36,13 +37,15 @@ def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0)
         or sizes not in (matrix, (*batch, *matrix), (*batch, *matrix, *dense_shape))
     ):
         raise ValueError(f"values of shape {tuple(values.shape)} are not the diagonal of a tensor of shape {sizes}")
-    return SparseTensor(diagonal_pattern((*batch, *matrix), values.device), values.flatten(0, split - 1))
+    return SparseTensor(diagonal_pattern((*batch, *matrix), values), values.flatten(0, split - 1))
 
 
+@operation()
 def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, device: Any = None) -> SparseTensor:
     """The `n × m` identity matrix; square by default."""
     shape = as_shape((n, n if m is None else m))
-    require_room(f"an identity of shape {shape}", 12 * min(shape), torch.device(device or "cpu"))
+    if not torch.compiler.is_compiling():
+        require_room(f"an identity of shape {shape}", 12 * min(shape), torch.device(device or "cpu"))
     return diag(torch.ones(min(shape), dtype=dtype, device=device), shape)
 
 
@@ -63,6 +66,7 @@ def _random_pattern(grid: tuple[int, ...], nnz: int, block: Blocksize, generator
     return trusted_pattern(coords.to(device), grid, block, increasing=True)
 
 
+@operation()
 def random(
     shape: Sequence[int], density: float | None = None, *, nnz: int | None = None, dense_dim: int = 0,
     blocksize: Sequence[int] | None = None, dtype: torch.dtype | None = None, device: Any = None,
@@ -81,7 +85,8 @@ def random(
     nnz = round(math.prod(grid) * (0.01 if density is None else density)) if nnz is None else nnz
     if not 0 <= nnz <= math.prod(grid):
         raise ValueError(f"nnz must be from 0 to {math.prod(grid)} for shape {sizes}, not {nnz}")
-    device = torch.empty(0, device=device).device
+    require_data(like := torch.empty(0, device=device))
+    device = like.device
     pattern, size = _random_pattern(grid, nnz, block, generator, device), (nnz, *(block or ()), *sizes[len(grid) :])
     options: dict[str, Any] = {"generator": generator, "device": device if generator is None else generator.device}
     is_inexact = dtype.is_floating_point or dtype.is_complex

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from sparsa.distributed.exchange import route_to
 from sparsa.distributed.ranks import own_rows, rows_per_rank
 from sparsa.entries import wrap
-from sparsa.ops.structure import IndexMap, index_map, true_positions
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum
+from sparsa.primitives.indices import IndexMap, index_map, true_positions
 from sparsa.torch_internals import structural
 
 

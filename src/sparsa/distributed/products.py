@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsa.distributed.plan import Plan
 from sparsa.kernels.memory import accumulator
 from sparsa.ops.multiply.attention import attention as local_attention
-from sparsa.ops.multiply.products import sddmm as local_sddmm
+from sparsa.ops.multiply.sampled import sddmm as local_sddmm
 from sparsa.ops.operands import for_product
 from sparsa.primitives import gather, segment_sum
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsa.create import from_coo
 from sparsa.io import note
 from sparsa.io.table import Table, write_records
-from sparsa.ops.structure import numbered, unravel
+from sparsa.primitives.indices import numbered, unravel
 from sparsa.tensor import SparseTensor
 
 _FIELDS: dict[str, list[type]] = {

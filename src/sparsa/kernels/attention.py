@@ -1,79 +1,109 @@
 """Fused attention on any device.
 
 `q` is `(rows, heads, D)`, `k` is `(cols, heads, D)` and `v` is `(cols, heads, Dv)`. `bias` is added to the scores and
-`keep` multiplies the weights, for dropout; both are `(nnz, heads)` or `None`.
+`keep` multiplies the weights, for dropout; both are `(nnz, heads)` or `None`. The operands are followed by the
+coordinates, the keys of the rows and the columns, and the scale.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import accumulator, empty, packed, require_fit
-from sparsa.kernels.plans import Key, plans_of
-from sparsa.kernels.records import Heads, Sizes
+from sparsa.kernels.backends import AttentionKernels, attention_kernels, product_kernels
+from sparsa.kernels.compressed import Matrix
+from sparsa.kernels.memory import accumulator, allocator, packed, require_fit
+from sparsa.kernels.plans import plans_of
+from sparsa.kernels.records import Heads, Sizes, Types
+
+Results = Callable[..., tuple[Tensor, ...]]
+
+
+def _kernels(q: Tensor) -> AttentionKernels:
+    kernels = attention_kernels(q)
+    if kernels is None:
+        raise ValueError(f"attention is not fused for {q.dtype} on {q.device}: trace the program on that device")
+    return kernels
 
 
 def _packed(*tensors: Tensor | None) -> tuple:
     return tuple(None if tensor is None else packed(tensor) for tensor in tensors)
 
 
-def _require_fit(
-    coords: Tensor, q: Tensor, k: Tensor, v: Tensor, rows: Key, cols: Key, *per_entry: Tensor | None
-) -> None:
+def _require_fit(where: tuple, q: Tensor, k: Tensor, v: Tensor, *per_entry: Tensor | None) -> None:
+    coords, rows, cols = where[:3]
     counts = rows[-1] * q[0].numel(), cols[-1] * k[0].numel(), cols[-1] * v[0].numel()
     each = coords.shape[1] * math.prod(q.shape[1:-2]) * math.prod(k.shape[1:-1])
     require_fit(coords, *zip((q, k, v), counts), *((tensor, each) for tensor in per_entry if tensor is not None))
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None,
-    coords: Tensor, rows: Key, cols: Key, scale: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The weighted sums, and the weight of each entry and head."""
-    _require_fit(coords, q, k, v, rows, cols, bias, keep)
-    heads = Heads(q.shape[1], q.shape[2], v.shape[2])
-    out = empty((len(q), heads.count, heads.value_width), q)
-    weights = empty((coords.shape[1], heads.count), q, accumulator(q.dtype))
-    backend(q).attention(plans_of(coords).rows(rows, cols), _packed(q, k, v, bias, keep), out, weights, heads, scale)
-    return out, weights
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, *where: Any) -> Results:
+    """Prepares the weighted sums, and the weight of each entry and head."""
+    (coords, rows, cols, scale), heads = where, Heads(q.shape[1], q.shape[2], v.shape[2])
+    _require_fit(where, q, k, v, bias, keep)
+    for_out = allocator((len(q), heads.count, heads.value_width), q)
+    for_weights = allocator((coords.shape[1], heads.count), q, accumulator(q.dtype))
+    kernels, plan = _kernels(q), plans_of(coords).rows(rows, cols)
+
+    def run(*operands: Tensor) -> tuple[Tensor, ...]:
+        kernels.attention(plan, _packed(*operands), out := for_out(), weights := for_weights(), heads, scale)
+        return out, weights
+
+    return run
 
 
-def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, out: Tensor, weights: Tensor,
-    coords: Tensor, rows: Key, cols: Key, scale: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of `q`, `k`, `v` and the scores."""
-    heads, kernels, plans = Heads(q.shape[1], q.shape[2], v.shape[2]), backend(q), plans_of(coords)
-    q_grad, k_grad, v_grad, score_grad = (empty(like.shape, like) for like in (q, k, v, weights))
-    operands = _packed(grad, k, v, keep, out, weights)
-    kernels.attention_backward(plans.rows(rows, cols), operands, q_grad, score_grad, heads, scale)
-    transposed, kept = plans.rows(cols, rows), operands[-1] if keep is None else operands[-1] * keep
-    kernels.spmm(transposed, kept, operands[0], v_grad, Sizes(heads.value_width, heads.count))
-    kernels.spmm(transposed, score_grad, packed(q), k_grad, Sizes(heads.key_width, heads.count))
-    return q_grad, k_grad.mul_(scale), v_grad, score_grad
-
-
-def block_attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None,
-    coords: Tensor, rows: Key, cols: Key, scale: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`attention` with a block axis after the first of each operand; gives each row's maximum and sum, not weights."""
-    _require_fit(coords, q, k, v, rows, cols, bias, keep)
-    out, statistics = empty((*q.shape[:-1], v.shape[-1]), q), empty((*q.shape[:-1], 2), q, accumulator(q.dtype))
-    backend(q).block_attention(plans_of(coords).rows(rows, cols), _packed(q, k, v, bias, keep), out, statistics, scale)
-    return out, statistics
-
-
-def block_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, out: Tensor,
-    statistics: Tensor, coords: Tensor, rows: Key, cols: Key, scale: float, wants_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of `q`, `k`, `v` and, if wanted, the scores."""
-    q_grad, k_grad, v_grad = (empty(like.shape, like) for like in (q, k, v))
-    score_grad = empty((coords.shape[1] * wants_bias, q.shape[1], *k.shape[1:3]), statistics)
-    operands, matrix = _packed(q, k, v, bias, keep, grad, out, statistics), plans_of(coords).matrix(rows, cols)
-    backend(q).block_attention_backward(
-        matrix, operands, (q_grad, k_grad, v_grad, score_grad if wants_bias else None), scale
+def attention_backward(*arguments: Any) -> Results:
+    """Prepares the gradients of `q`, `k`, `v` and the scores, from `grad, q, k, v, keep, out, weights`."""
+    grad, q, k, v, keep, out, weights, coords, rows, cols, scale = arguments
+    _require_fit(arguments[7:], q, k, v, keep, weights)
+    require_fit(coords, *((tensor, q[..., 0].numel() * v.shape[-1]) for tensor in (grad, out)))
+    heads, kernels, plans = Heads(q.shape[1], q.shape[2], v.shape[2]), _kernels(q), plans_of(coords)
+    plan, types = plans.rows(rows, cols), Types(weights.dtype, q.dtype, q.dtype)
+    to_values, to_keys = (
+        product_kernels(q).spmm(plans.rows(cols, rows), Sizes(width, heads.count), types) for width in heads[:0:-1]
     )
-    return q_grad, k_grad, v_grad, score_grad
+    allocators = [allocator(like.shape, like) for like in (q, k, v, weights)]
+
+    def run(*operands: Tensor) -> tuple[Tensor, ...]:
+        grad, q, k, v, keep, out, weights = _packed(*operands)
+        q_grad, k_grad, v_grad, score_grad = (allocate() for allocate in allocators)
+        kernels.attention_backward(plan, (grad, k, v, keep, out, weights), q_grad, score_grad, heads, scale)
+        to_values(weights if keep is None else weights * keep, grad, v_grad)
+        to_keys(score_grad, q, k_grad)
+        return q_grad, k_grad.mul_(scale), v_grad, score_grad
+
+    return run
+
+
+def block_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, *where: Any) -> Results:
+    """`attention` with a block axis after the first of each operand; gives each row's maximum and sum, not weights."""
+    coords, rows, cols, scale = where
+    _require_fit(where, q, k, v, bias, keep)
+    for_out = allocator((*q.shape[:-1], v.shape[-1]), q)
+    for_statistics = allocator((*q.shape[:-1], 2), q, accumulator(q.dtype))
+    kernels, plan = _kernels(q), plans_of(coords).rows(rows, cols)
+
+    def run(*operands: Tensor) -> tuple[Tensor, ...]:
+        kernels.block_attention(plan, _packed(*operands), out := for_out(), statistics := for_statistics(), scale)
+        return out, statistics
+
+    return run
+
+
+def block_attention_backward(*arguments: Any) -> Results:
+    """Prepares the gradients of `q, k, v` and perhaps the scores, from `grad, q, k, v, bias, keep, out, statistics`."""
+    _, q, k, v, bias, keep, _, statistics, coords, rows, cols, scale, wants_bias = arguments
+    _require_fit(arguments[8:], q, k, v, bias, keep)
+    allocators = [allocator(like.shape, like) for like in (q, k, v)]
+    allocators.append(allocator((coords.shape[1] * wants_bias, q.shape[1], *k.shape[1:3]), statistics))
+    by_rows, by_columns = plans_of(coords).rows(rows, cols), plans_of(coords).rows(cols, rows)
+    kernels, matrix = _kernels(q), Matrix(lambda: by_rows, lambda: by_columns)
+
+    def run(grad: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+        grads = tuple(allocate() for allocate in allocators)
+        wanted = grads if wants_bias else (*grads[:3], None)
+        kernels.block_attention_backward(matrix, _packed(*operands[:5], grad, *operands[5:]), wanted, scale)
+        return grads
+
+    return run

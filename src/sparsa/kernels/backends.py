@@ -1,24 +1,92 @@
-"""Which set of kernels serves a tensor."""
+"""What a set of kernels offers, and which set serves a tensor.
+
+Each of `cpu`, `gpu` and `reference` is a module that fits these protocols; `reference` documents every function.
+Kernels on a hot path are *bound*: given a plan and the operands' types, they return a `Launch` to call many times.
+"""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from sparsa.errors import warn_slow
+from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
+from sparsa.kernels.records import Heads, Launch, Sizes, Sorted, Types
+from sparsa.torch_internals import require_data
 
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}  # any other device gets the reference
 _forced: str | None = None
 
 
+class IndexKernels(Protocol):
+    """Work on indices, and moves of data of any type."""
+
+    def contiguous(self, tensor: Tensor, /) -> Tensor: ...
+    def copy_checked(self, indices: Tensor, shape: Sequence[int], out: Tensor, /) -> int: ...
+    def ordering(self, coords: Tensor, /) -> int: ...
+    def known_ordering(self, coords: Tensor, /) -> int: ...
+    def linear(self, coords: Tensor, strides: Sequence[int], dtype: torch.dtype, /) -> Tensor: ...
+    def unravel(self, ids: Tensor, sizes: Sequence[int], out: Tensor, /) -> None: ...
+    def group(self, ids: Tensor, count: int, is_sorted: bool, /) -> Rows: ...
+    def sort(self, coords: Tensor, shape: Sequence[int], /) -> Sorted: ...
+    def merge(self, a: Tensor, b: Tensor, shape: Sequence[int], /) -> tuple[Tensor, Union]: ...
+    def narrow(
+        self, coords: Tensor, entries: slice | Tensor, tests: dict[int, range], kept: dict[int, range], /
+    ) -> tuple[Tensor, slice | Tensor]: ...
+    def pick(
+        self, rows: Rows, wanted: Tensor, others: Tensor, values: Tensor | None, /
+    ) -> tuple[Tensor, Tensor] | None: ...
+    def expand_ranges(self, starts: Tensor, offsets: Tensor, /) -> tuple[Tensor, Tensor]: ...
+    def fill_ranges(self, offsets: Tensor, owners: Tensor, /) -> None: ...
+    def shift_ranges(self, numbers: Tensor, bounds: list[int], amounts: list[int], /) -> None: ...
+    def count_nonzero(self, x: Tensor, /) -> Tensor: ...
+    def nonzero(self, x: Tensor, grid: Sequence[int], height: int, run: int, /) -> Tensor: ...
+    def product_pattern(self, a: Rows, b: Rows, allocate: Callable[[int], Tensor], /) -> tuple[Tensor, Tensor]: ...
+    def move(self, origins: Tensor | None, targets: Tensor | None, width: int, dtype: torch.dtype, /) -> Launch: ...
+    def place(self, slots: Tensor, count: int, width: int, dtype: torch.dtype, /) -> Launch: ...
+
+
+class ProductKernels(Protocol):
+    """Products, and reductions over groups of entries."""
+
+    def interleaves(self, dtype: torch.dtype, channels: int, /) -> bool: ...
+    def spmm(self, rows: Rows, sizes: Sizes, types: Types, /) -> Launch: ...
+    def sampled(self, rows: Rows, sizes: Sizes, types: Types, /) -> Launch: ...
+    def spmm_and_sampled(self, rows: Rows, sizes: Sizes, dtype: torch.dtype, /) -> Launch | None: ...
+    def extreme(self, rows: Rows, width: int, is_max: bool, types: Types, /) -> Launch: ...
+    def softmax(self, rows: Rows, width: int, dtype: torch.dtype, /) -> Launch: ...
+    def sum_by_id(self, ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype, /) -> Launch | None: ...
+    def block_spmm(self, rows: Rows, values: Tensor, x: Tensor, out: Tensor, /) -> None: ...
+    def block_sampled(self, rows: Rows, a: Tensor, b: Tensor, out: Tensor, /) -> None: ...
+    def spgemm(self, a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool, /) -> None: ...
+
+
+class AttentionKernels(Protocol):
+    """Fused attention, on single entries and on blocks."""
+
+    def fuses_blocks(self, dtype: torch.dtype, size: int, /) -> bool: ...
+    def attention(
+        self, rows: Rows, operands: tuple, out: Tensor, weights: Tensor, heads: Heads, scale: float, /
+    ) -> None: ...
+    def attention_backward(
+        self, rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float, /
+    ) -> None: ...
+    def block_attention(
+        self, rows: Rows, operands: tuple, out: Tensor, statistics: Tensor, scale: float, /
+    ) -> None: ...
+    def block_attention_backward(self, matrix: Matrix, operands: tuple, grads: tuple, scale: float, /) -> None: ...
+
+
 @functools.cache
-def _load(name: str) -> Any:
+def _load(name: str) -> ModuleType:
     with no_fork:
         return importlib.import_module(f"sparsa.kernels.{name}")
 
@@ -28,21 +96,42 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def backend(tensor: Tensor) -> Any:
-    """The module with the kernels for `tensor`, imported on first use. `reference` documents what they share."""
-    if _forced is None and tensor.is_cpu:
-        return _load("cpu")
-    name = _forced or ("gpu" if tensor.is_cuda and _has_triton() else "reference")
+def _name_for_device(tensor: Tensor) -> str:
+    name = _forced or ("cpu" if tensor.is_cpu else BY_DEVICE.get(tensor.device.type, "reference"))
+    return "reference" if name == "gpu" and not _has_triton() else name
+
+
+def backend_name(tensor: Tensor) -> str:
+    """Which kernels compute on the values in `tensor`: "cpu", "gpu" or "reference"."""
+    name = _name_for_device(tensor)
     if name == "gpu" and tensor.dtype not in _TRITON_DTYPES:
         name = "reference"
-    if name == "reference" and not _forced and (tensor.is_floating_point() or tensor.is_complex()):
+    if name == "reference" and not (_forced or tensor.is_meta) and (tensor.is_floating_point() or tensor.is_complex()):
         warn_slow(f"no tuned kernels for {tensor.dtype} on {tensor.device.type}: using plain torch operations")
-    return _load(name)
+    return name
+
+
+def index_kernels(tensor: Tensor) -> IndexKernels:
+    """The kernels for the device of `tensor`, imported on first use."""
+    if type(tensor) is not Tensor or tensor.is_meta:
+        require_data(tensor)
+    return _load(_name_for_device(tensor))
+
+
+def product_kernels(tensor: Tensor) -> ProductKernels:
+    """The kernels for the device and the dtype of `tensor`."""
+    return _load(backend_name(tensor))
+
+
+def attention_kernels(tensor: Tensor) -> AttentionKernels | None:
+    """Likewise, where attention is fused."""
+    name = backend_name(tensor)
+    return None if name == "reference" else cast(AttentionKernels, _load(name))
 
 
 @contextlib.contextmanager
 def forced(name: str) -> Iterator[None]:
-    """Use one backend on every device, to test it."""
+    """Use one backend on every device, to test it. Calls that a pattern has already prepared keep their kernels."""
     global _forced
     previous, _forced = _forced, name
     try:

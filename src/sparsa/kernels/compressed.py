@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -30,10 +31,10 @@ class Rows(Keeper):
         rows.owners = self.owners
         return rows
 
-    @cached_property
+    @property
     def lengths(self) -> Tensor:
         """The number of slots in each row."""
-        return self.indptr.diff()
+        return self.kept(_lengths)
 
     @cached_property
     def longest(self) -> int:
@@ -42,9 +43,27 @@ class Rows(Keeper):
 
     def row_of_slot(self) -> Tensor:
         """The row that owns each slot."""
-        if self.owners is None:
-            self.owners = torch.repeat_interleave(self.lengths, output_size=self.nnz)
-        return self.owners
+        return self.kept(_owners) if self.owners is None else self.owners
+
+
+def _lengths(rows: Rows) -> Tensor:
+    return rows.indptr.diff()
+
+
+def _owners(rows: Rows) -> Tensor:
+    return torch.repeat_interleave(rows.lengths, output_size=rows.nnz)
+
+
+class Union(Keeper, ABC):
+    """How two sorted sets of coordinates lie in their union."""
+
+    @abstractmethod
+    def slots(self) -> tuple[Tensor, Tensor]:
+        """The place in the union of each entry of the first set, and of the second."""
+
+    @abstractmethod
+    def add(self, a: Tensor, b: Tensor, sign: int, out: Tensor) -> None:
+        """`out = a + sign * b`, where the values of each set are laid out on the union among zeros."""
 
 
 class Matrix(NamedTuple):

@@ -5,12 +5,14 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sparsa.errors import ResultTooLargeError
+from sparsa.torch_internals import empty_on_cpu, is_lazy_zero
 
 INT32_LIMIT = 2**31 - 1
 _HUGE_PAGE = 2 << 20
@@ -47,6 +49,21 @@ def require_room(what: str, size: int, device: torch.device) -> None:
         raise _too_large(what, size)
 
 
+def _strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = (), 1
+    for size in reversed(shape):
+        strides, step = (step, *strides), step * (size or 1)  # type: ignore[assignment]
+    return strides
+
+
+def allocator(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
+    """`empty` with its choices made, for a prepared call."""
+    dtype = dtype or like.dtype
+    if like.is_cpu and math.prod(shape) * dtype.itemsize < 2 * _HUGE_PAGE:
+        return partial(empty_on_cpu, tuple(shape), _strides(shape), dtype)
+    return partial(empty, shape, like.new_empty(0), dtype)
+
+
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor on the device of `like`. Large ones get huge pages, which saves most page faults."""
     dtype = dtype or like.dtype
@@ -72,12 +89,17 @@ def zeros(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     return empty(shape, like, dtype).zero_()
 
 
+def is_packed(tensor: Tensor) -> bool:
+    """Whether kernels can read `tensor` as it is."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or is_lazy_zero(tensor))
+
+
 def packed(tensor: Tensor) -> Tensor:
     """`tensor` as kernels read it: contiguous, in real memory, with no lazy conjugation or negation."""
+    if is_lazy_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.data_ptr():  # autograd's zero tensors own no memory
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.contiguous()
 
 

@@ -8,23 +8,28 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsa.kernels.backends import backend
+from sparsa.kernels.backends import index_kernels
 from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.keeping import Keeper
 from sparsa.kernels.memory import empty, index_dtype, packed
-from sparsa.kernels.records import INCREASING, UNSORTED
+from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED
 
 Key = tuple[int, ...]
 
 
 class Plans(Keeper):
-    """The plans of one tensor of coordinates, which must never change."""
+    """The plans of one contiguous tensor of coordinates, which must never change.
 
-    def __init__(self, coords: Tensor, distinct: bool = False, trusted: bool = True) -> None:
-        super().__init__()
-        self.coords = packed(coords.detach())  # an alias, as `coords` refers to this object
-        self.distinct = distinct  # known to hold no column twice
-        self.trusted = trusted
+    Attributes:
+        order: How the coordinates are ordered, or `None` if that is not known.
+        distinct: Whether they are known to hold no column twice.
+        calls: The prepared calls that read them.
+    """
+
+    def __init__(self, coords: Tensor, order: int | None = None, distinct: bool = False, trusted: bool = True) -> None:
+        self._kept, self.calls = {}, dict[Any, Any]()
+        self.coords = coords.detach()  # an alias, as `coords` refers to this object
+        self.order, self.distinct, self.trusted = order, distinct or order == INCREASING, trusted
 
     def __reduce__(self) -> Any:
         return type(None), ()  # plans are never pickled or copied
@@ -34,7 +39,7 @@ class Plans(Keeper):
         return self.kept(_ids, key)
 
     def ordering(self, key: Key) -> int:
-        """How the ids are ordered."""
+        """How the ids are known to be ordered. A device that would have to be waited for says `UNSORTED`."""
         return self.kept(_ordering, key)
 
     def is_injective(self, key: Key) -> bool:
@@ -47,40 +52,44 @@ class Plans(Keeper):
 
     def rows(self, row_key: Key, col_key: Key) -> Rows:
         """The entries as compressed rows."""
-        return self._kept.get((_rows, row_key, col_key)) or self.kept(_rows, row_key, col_key)
+        return self.kept(_rows, row_key, col_key)
 
     def matrix(self, row_key: Key, col_key: Key) -> Matrix:
         """The entries as compressed rows and columns."""
         return Matrix(lambda: self.rows(row_key, col_key), lambda: self.rows(col_key, row_key))
 
-    def know_ids(self, key: Key, ids: Tensor, ordering: int | None) -> None:
-        """Keep the ids of `key`, and their ordering if it is known."""
-        self._kept[_ids, key] = ids
-        if ordering is not None:
-            self._kept[_ordering, key] = ordering
-
     def know_row_pointers(self, key: Key, indptr: Tensor) -> None:
         """Keep the row pointers of entries that are sorted by `key`."""
-        self._kept[_groups, key] = rows = Rows(indptr, None, None, self.coords.shape[1], self.coords.shape[1])
+        rows = Rows(indptr, None, None, self.coords.shape[1], self.coords.shape[1])
         rows.owners = self.ids(key)
+        self.know(rows, _groups, key)
 
 
 def _ids(plans: Plans, key: Key) -> Tensor:
-    coords, dtype = plans.coords, index_dtype(key[-1])
+    coords, kernels = plans.coords, index_kernels(plans.coords)
     strides = [stride if stride < key[-1] else 0 for stride in key[:-1]]  # only a dimension of size 1 has so long a one
-    ids = coords[strides.index(1)] if sum(strides) == 1 else backend(coords).linear(coords, strides, dtype)
-    if not plans.trusted and not backend(ids).copy_checked(ids[None], key[-1:], empty((1, len(ids)), ids)):
+    ids = coords[strides.index(1)] if sum(strides) == 1 else kernels.linear(coords, strides, index_dtype(key[-1]))
+    if not plans.trusted and kernels.copy_checked(ids[None], key[-1:], empty((1, len(ids)), ids)) == OUTSIDE:
         raise IndexError(f"a coordinate is outside its dimension of size {key[-1]}")
     return ids
 
 
 def _ordering(plans: Plans, key: Key) -> int:
-    return backend(plans.coords).ordering(plans.ids(key).unsqueeze(0))
+    strides, order = key[:-1], plans.order
+    used = len(strides) - strides.count(0)
+    # Sorted coordinates stay sorted under a key that reads their first rows, most significant first.
+    follows_rows = 0 not in strides[:used] and sorted(set(strides[:used]), reverse=True) == list(strides[:used])
+    if order is not None and follows_rows and used == len(strides):
+        return order
+    if order and follows_rows and key[-1] < plans.coords.shape[1]:
+        return SORTED
+    found = index_kernels(plans.coords).known_ordering(plans.ids(key).unsqueeze(0))
+    return max(found, SORTED) if order and follows_rows else found
 
 
 def _groups(plans: Plans, key: Key) -> Rows:
     ids, is_sorted = plans.ids(key), plans.ordering(key) != UNSORTED
-    rows = backend(ids).group(ids, key[-1], is_sorted)
+    rows = index_kernels(ids).group(ids, key[-1], is_sorted)
     rows.cols, rows.owners = rows.order, ids if is_sorted else None
     return rows
 
@@ -92,19 +101,20 @@ def _rows(plans: Plans, row_key: Key, col_key: Key) -> Rows:
 
 def take(source: Tensor, positions: Tensor) -> Tensor:
     """`source[..., positions]` for a vector or matrix of indices."""
-    out = empty((*source.shape[:-1], len(positions)), source)
+    out = empty((*source.shape[:-1], positions.shape[0]), source)
     if out.numel():
+        move = index_kernels(source).move(positions, None, 1, source.dtype)
         for line, target in zip(source, out) if source.ndim == 2 else ((source, out),):
-            backend(source).move(packed(line), positions, target, None, 1)
+            move(packed(line), target)
     return out
 
 
-def attach(coords: Tensor, distinct: bool = False) -> Tensor:
-    """Make `coords` keep its plans. Only for a tensor that sparsa owns: a compiler reuses its buffers."""
-    coords.sparsa_plans = Plans(coords, distinct)  # type: ignore[attr-defined]
+def attach(coords: Tensor, order: int | None = None, distinct: bool = False) -> Tensor:
+    """Make `coords` keep its plans. Only for a tensor that sparsa made: a compiler writes to its own buffers again."""
+    coords.sparsa_plans = Plans(coords, order, distinct)  # type: ignore[attr-defined]
     return coords
 
 
 def plans_of(coords: Tensor) -> Plans:
     """The kept plans of `coords`. Those from elsewhere, such as an exported program, are checked and planned anew."""
-    return getattr(coords, "sparsa_plans", None) or Plans(coords, trusted=False)
+    return getattr(coords, "sparsa_plans", None) or Plans(packed(coords), trusted=False)

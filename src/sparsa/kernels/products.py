@@ -1,17 +1,23 @@
-"""Products on any device: fetch the plan, lay the operands out, allocate, launch."""
+"""Products on any device. Each function checks its operands, fetches the plan and binds the launch.
 
-import functools
+It returns the product as a function of operands like these, which only lays them out, allocates and launches.
+"""
+
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import accumulator, as_dtype, empty, index_dtype, packed, require_fit, zeros
+from sparsa.kernels.backends import index_kernels, product_kernels
+from sparsa.kernels.launching import Run, returning
+from sparsa.kernels.memory import accumulator, allocator, as_dtype, empty, index_dtype, packed, require_fit, zeros
 from sparsa.kernels.plans import Key, plans_of
-from sparsa.kernels.records import UNSORTED, Sizes
+from sparsa.kernels.records import UNSORTED, Sizes, Types
+
+Shape = Sequence[int]
 
 
 def _channel_major(x: Tensor, height: int, sizes: Sizes) -> Tensor:
@@ -26,127 +32,166 @@ def _blocks(values: Tensor, sizes: Sizes) -> Tensor:
     return values.reshape(-1, sizes.height, sizes.depth, sizes.channels).permute(3, 0, 1, 2)
 
 
-def _write_through(view: Tensor, kernel: Callable[[Tensor], None]) -> None:
-    """Let `kernel` write a strided view, by way of a contiguous copy if it must."""
-    target = view if view.is_contiguous() else empty(view.shape, view)
-    kernel(target)
-    if target is not view:
-        view.copy_(target)
-
-
 def _swap_channels(x: Tensor, sizes: Sizes) -> Tensor:
     return x.reshape(-1, sizes.width, sizes.channels).mT
 
 
-class _Product(NamedTuple):
-    """The sizes of a product, and the number of elements in the values, the rows' operand and the columns' one."""
+def _through_views(launch: Callable[..., None], views: Callable[..., Sequence[Tensor]]) -> Callable[..., None]:
+    """A launch on strided views of its two operands and its result, by way of contiguous copies where it must."""
 
-    sizes: Sizes
-    counts: tuple[int, int, int]
-    is_blocked: bool
+    def through(*tensors: Tensor) -> None:
+        first, second, out = views(*tensors)
+        target, contiguous = out if out.is_contiguous() else empty(out.shape, out), index_kernels(out).contiguous
+        launch(contiguous(first), contiguous(second), target)
+        if target is not out:
+            out.copy_(target)
+
+    return through
 
 
-@functools.lru_cache(1024)
-def _product(nnz: int, row_count: int, col_count: int, dims: tuple[int, ...]) -> _Product:
-    width, channels, _, height, depth = sizes = Sizes(*dims)
-    counts = (
-        nnz * height * depth * channels,
-        row_count * height * channels * width,
-        col_count * depth * channels * width,
+def _counts(coords: Tensor, rows: Key, cols: Key, sizes: Sizes) -> tuple[int, int, int]:
+    """The number of elements in the values, in the rows' operand and in the columns' one."""
+    width, channels, _, height, depth = sizes
+    return (
+        coords.shape[1] * height * depth * channels,
+        rows[-1] * height * channels * width,
+        cols[-1] * depth * channels * width,
     )
-    return _Product(sizes, counts, height * depth > 1)
 
 
-def _checked(coords: Tensor, values: Tensor, left: Tensor, right: Tensor, rows: Key, cols: Key, dims: Any) -> _Product:
-    product = _product(coords.shape[1], rows[-1], cols[-1], dims)
-    counts = values.numel(), left.numel(), right.numel()
-    if counts != product.counts or not values.device == left.device == right.device == coords.device:
-        require_fit(coords, *zip((values, left, right), product.counts))
-    return product
+def _require_result(shape: Shape, count: int) -> None:
+    if math.prod(shape) != count:
+        raise ValueError(f"a result of shape {tuple(shape)} should have {count} elements")
 
 
-def spmm(
-    values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]
-) -> Tensor:
+def spmm(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Shape, shape: Shape) -> Run:
     """`out[rows(e), r] = Σ values[e, r, c] * x[cols(e), c]`, for each channel and feature of `Sizes(*dims)`."""
-    out, kernels = empty(shape, x), backend(x)
-    sizes, counts, is_blocked = _checked(coords, values, out, x, rows, cols, dims)
+    sizes, kernels, allocate = Sizes(*dims), product_kernels(x), allocator(shape, x)
+    counts = _counts(coords, rows, cols, sizes)
+    require_fit(coords, (values, counts[0]), (x, counts[2]))
+    _require_result(shape, counts[1])
     if 0 in counts:
-        return out.zero_()
-    plan, contiguous = plans_of(coords).rows(rows, cols), kernels.contiguous
-    if is_blocked:
-        operands = contiguous(_blocks(values, sizes)), contiguous(_channel_major(x, sizes.depth, sizes))
-        _write_through(_channel_major(out, sizes.height, sizes), partial(kernels.block_spmm, plan, *operands))
+        return lambda values, x: allocate().zero_()
+    plan, types = plans_of(coords).rows(rows, cols), Types(values.dtype, x.dtype, x.dtype)
+    if sizes.height * sizes.depth > 1:
+        launch = _through_views(
+            partial(kernels.block_spmm, plan),
+            lambda values, x, out: (
+                _blocks(values, sizes),
+                _channel_major(x, sizes.depth, sizes),
+                _channel_major(out, sizes.height, sizes),
+            ),
+        )
     elif sizes.trailing and not kernels.interleaves(x.dtype, sizes.channels):
-        operands = packed(values), contiguous(_swap_channels(x, sizes))
-        _write_through(_swap_channels(out, sizes), partial(kernels.spmm, plan, *operands, sizes=Sizes(*dims[:2])))
+        launch = _through_views(
+            kernels.spmm(plan, Sizes(*dims[:2]), types),
+            lambda values, x, out: (values, _swap_channels(x, sizes), _swap_channels(out, sizes)),
+        )
     else:
-        kernels.spmm(plan, packed(values), contiguous(x), out, sizes)
-    return out
+        return returning(kernels.spmm(plan, sizes, types), allocate, values, x)
+    return returning(launch, allocate)
 
 
-def sampled(
-    a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Sequence[int], shape: Sequence[int]
-) -> Tensor:
+def sampled(a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Shape, shape: Shape) -> Run:
     """`out[e, r, c] = a[rows(e), r] · b[cols(e), c]`, for each channel of `Sizes(*dims)`."""
-    out, kernels = empty(shape, a), backend(a)
-    sizes, counts, is_blocked = _checked(coords, out, a, b, rows, cols, dims)
+    sizes, kernels, allocate = Sizes(*dims), product_kernels(a), allocator(shape, a)
+    counts = _counts(coords, rows, cols, sizes)
+    require_fit(coords, (a, counts[1]), (b, counts[2]))
+    _require_result(shape, counts[0])
     if 0 in counts:
-        return out.zero_()
-    plans, contiguous = plans_of(coords), kernels.contiguous
-    if is_blocked:
-        operands = contiguous(_channel_major(a, sizes.height, sizes)), contiguous(_channel_major(b, sizes.depth, sizes))
-        _write_through(_blocks(out, sizes), partial(kernels.block_sampled, plans.rows(rows, cols), *operands))
-        return out
-    if sizes.trailing and not kernels.interleaves(a.dtype, sizes.channels):
-        a, b, sizes = _swap_channels(a, sizes), _swap_channels(b, sizes), Sizes(*dims[:2])
+        return lambda a, b: allocate().zero_()
+    plans = plans_of(coords)
+    if sizes.height * sizes.depth > 1:
+        launch = _through_views(
+            partial(kernels.block_sampled, plans.rows(rows, cols)),
+            lambda a, b, out: (
+                _channel_major(a, sizes.height, sizes),
+                _channel_major(b, sizes.depth, sizes),
+                _blocks(out, sizes),
+            ),
+        )
+        return returning(launch, allocate)
     if plans.ordering(rows) == UNSORTED and plans.ordering(cols) != UNSORTED:
-        a, b, rows, cols = b, a, cols, rows
-    kernels.sampled(plans.rows(rows, cols), contiguous(a), contiguous(b), out, sizes)
-    return out
+        by_columns = sampled(b, a, coords, cols, rows, dims, shape)
+        return lambda a, b: by_columns(b, a)
+    plan, types = plans.rows(rows, cols), Types(a.dtype, b.dtype, a.dtype)
+    if sizes.trailing and not kernels.interleaves(a.dtype, sizes.channels):
+        launch = _through_views(
+            kernels.sampled(plan, Sizes(*dims[:2]), types),
+            lambda a, b, out: (_swap_channels(a, sizes), _swap_channels(b, sizes), out),
+        )
+        return returning(launch, allocate)
+    return returning(kernels.sampled(plan, sizes, types), allocate, a, b)
 
 
-def spgemm(
-    a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor, c_coords: Tensor,
-    a_rows: Key, a_cols: Key, b_rows: Key, b_cols: Key, c_rows: Key, c_cols: Key, is_complete: bool,
-) -> Tensor:  # fmt: skip
-    """`out[e] = (a @ b)[c_rows(e), c_cols(e)]` for each channel. All three patterns are coalesced."""
+def spmm_gradients(grad: Tensor, values: Tensor, x: Tensor, coords: Tensor, *where: Any) -> Callable[..., tuple]:
+    """Both gradients of `spmm` on single entries, in one pass over them where a kernel gains by it."""
+    rows, cols, dims, _ = where
+    counts, launch = _counts(coords, rows, cols, Sizes(*dims)), None
+    require_fit(coords, *zip((values, grad, x), counts))
+    if 0 not in counts and values.dtype == x.dtype == grad.dtype:
+        launch = product_kernels(x).spmm_and_sampled(plans_of(coords).rows(cols, rows), Sizes(*dims), x.dtype)
+    contiguous = index_kernels(x).contiguous
+    if launch is None:
+        like = grad.new_empty(grad.shape)  # both read the gradient, so it is packed once
+        of_values = sampled(like, x, coords, rows, cols, dims, values.shape)
+        of_x = spmm(values, like, coords, cols, rows, dims, x.shape)
+        return lambda grad, values, x: (of_values(grad := contiguous(grad), x), of_x(values, grad))
+    for_values, for_x = allocator(values.shape, x), allocator(x.shape, x)
+
+    def run(grad: Tensor, values: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        launch(contiguous(values), contiguous(grad), contiguous(x), x_grad := for_x(), values_grad := for_values())
+        return values_grad, x_grad
+
+    return run
+
+
+def spgemm(a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor, c_coords: Tensor, *rest: Any) -> Run:
+    """`out[e] = (a @ b)[c_rows(e), c_cols(e)]` for each channel. All three patterns are coalesced.
+
+    `rest` has the keys of the rows and the columns of each, and then whether `c` holds every entry of the product.
+    """
     shape, dtype = (c_coords.shape[1], *a.shape[1:]), accumulator(a.dtype)
     require_fit(c_coords, *((v, c.shape[1] * math.prod(shape[1:])) for v, c in ((a, a_coords), (b, b_coords))))
     if not (a.numel() and b.numel() and shape[0]):
-        return zeros(shape, a)
-    out = empty(shape, a, dtype)
-    backend(a).spgemm(
-        plans_of(a_coords).matrix(a_rows, a_cols),
-        plans_of(b_coords).matrix(b_rows, b_cols),
-        plans_of(c_coords).matrix(c_rows, c_cols),
-        (packed(as_dtype(a, dtype)), packed(as_dtype(b, dtype)), out),
-        is_complete,
-    )
-    return as_dtype(out, a.dtype)
+        return lambda a, b: zeros(shape, a)
+    sides = zip((a_coords, b_coords, c_coords), rest[0:6:2], rest[1:6:2])
+    left, right, target = (plans_of(coords).matrix(rows, cols) for coords, rows, cols in sides)
+
+    def run(a: Tensor, b: Tensor) -> Tensor:
+        operands = packed(as_dtype(a, dtype)), packed(as_dtype(b, dtype)), empty(shape, a, dtype)
+        product_kernels(a).spgemm(left, right, target, operands, bool(rest[6]))
+        return as_dtype(operands[2], a.dtype)
+
+    return run
 
 
 def spmm_extreme(
-    values: Tensor,
-    x: Tensor,
-    coords: Tensor,
-    rows: Key,
-    cols: Key,
-    shape: Sequence[int],
-    is_max: bool,
-    wants_winners: bool,
-) -> tuple[Tensor, Tensor]:
-    """The greatest or least `values[e] * x[cols(e)]` of each row, and the first entry that gives it, or -1."""
-    out, kernels = empty(shape, x), backend(x)
-    _checked(coords, values, out, x, rows, cols, (shape[-1],))
-    winners = empty(shape if wants_winners else (0,), x, index_dtype(coords.shape[1]))
-    if not (out.numel() and values.numel()):
-        return out.zero_(), winners.fill_(-1)
-    plan = plans_of(coords).rows(rows, cols)
-    kernels.extreme(plan, packed(values), kernels.contiguous(x), out, winners if wants_winners else None, is_max)
-    return out, winners
+    values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, shape: Shape, *choices: bool
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """The greatest or least `values[e] * x[cols(e)]` of each row, and the first entry that gives it, or -1.
+
+    `choices` are whether it is the greatest, and whether the entries are wanted.
+    """
+    (is_max, wants_winners), counts = choices, _counts(coords, rows, cols, Sizes(shape[-1]))
+    require_fit(coords, (values, counts[0]), (x, counts[2]))
+    _require_result(shape, counts[1])
+    numbers: torch.dtype = index_dtype(coords.shape[1])
+    for_out, for_winners = allocator(shape, x), allocator(shape if wants_winners else (0,), x, numbers)
+    if 0 in counts:
+        return lambda values, x: (for_out().zero_(), for_winners().fill_(-1))
+    types = Types(values.dtype, x.dtype, x.dtype, numbers if wants_winners else None)
+    launch = product_kernels(x).extreme(plans_of(coords).rows(rows, cols), shape[-1], is_max, types)
+    contiguous = index_kernels(x).contiguous
+
+    def run(values: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        results = for_out(), for_winners()
+        launch(packed(values), contiguous(x), *results[: 1 + wants_winners])
+        return results
+
+    return run
 
 
-def contiguous(x: Tensor) -> Tensor:
+def contiguous(x: Tensor) -> Run:
     """A contiguous copy of `x`."""
-    return x.clone() if x.is_contiguous() else backend(x).contiguous(x)
+    return Tensor.clone if x.is_contiguous() else index_kernels(x).contiguous

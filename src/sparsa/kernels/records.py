@@ -1,8 +1,12 @@
 """The named records in which kernels take and give their arguments."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+Launch = Callable[..., None]  # a bound kernel: it takes the contiguous operands that are not `None`, then the results
 
 
 class Sizes(NamedTuple):
@@ -16,6 +20,15 @@ class Sizes(NamedTuple):
     trailing: int = 0
     height: int = 1
     depth: int = 1
+
+
+class Types(NamedTuple):
+    """The dtypes of a product's values, or `None` for ones; of its dense operand; and of its result."""
+
+    values: torch.dtype | None
+    x: torch.dtype
+    out: torch.dtype
+    winners: torch.dtype | None = None  # of the entries that give an extreme, if they are wanted
 
 
 class Sorted(NamedTuple):
@@ -35,3 +48,4 @@ class Heads(NamedTuple):
 
 
 UNSORTED, SORTED, INCREASING = range(3)  # how coordinates are ordered; the last has no repeats
+OUTSIDE = -1  # in the place of an ordering: a coordinate is out of range

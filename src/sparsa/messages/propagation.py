@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Literal, cast, overload
 import torch
 from torch import Tensor
 
-from sparsa.entries import check_dense, pattern_of
+from sparsa.entries import check_dense, check_matrix, pattern_of
 from sparsa.messages.edges import REDUCTIONS, Edges
 from sparsa.ops.convert.storage import in_blocks_of, unblocked_pattern
-from sparsa.ops.shape.dimensions import check_matrix
 from sparsa.pattern import Pattern
 from sparsa.torch_internals import untraced
 from sparsa.torch_internals.stand_ins import graph_may_break

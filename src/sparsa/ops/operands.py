@@ -12,8 +12,9 @@ from torch import Tensor
 
 from sparsa.entries import VALUE_DTYPES, Entries, wrap
 from sparsa.errors import SparseEfficiencyError
+from sparsa.kernels.memory import require_room
 from sparsa.ops.convert.storage import without_repeats
-from sparsa.torch_internals import any_autocast, in_dual_level, in_transform
+from sparsa.torch_internals import any_autocast, in_dual_level, in_transform, may_be_differentiated_later
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -22,6 +23,7 @@ R = TypeVar("R")
 Operand = TypeVar("Operand", Tensor, "SparseTensor")
 
 LARGE_RESULT = 1 << 28  # elements; a smaller dense result is never refused
+_ITEM_BYTES = 2048  # the objects of an empty sparse tensor
 
 
 def _keeps_sums(source: torch.dtype, target: torch.dtype) -> bool:
@@ -50,25 +52,39 @@ def promoted(*operands: Any) -> list[Any]:
     return [cast(operand, dtype) for operand in operands]
 
 
-def for_product(*operands: Any) -> Sequence[Any]:
-    """The operands in the type of their product, which autocast lowers as it does for `torch.matmul`."""
+def product_dtype(*operands: Entries | Tensor) -> torch.dtype:
+    """The type of a product, which autocast lowers as it does for `torch.matmul`."""
+    dtypes = [operand.dtype for operand in operands]
     if any_autocast() and torch.is_autocast_enabled(device := operands[0].device.type):
         lower = torch.get_autocast_dtype(device)
-        operands = tuple(
-            [cast(x, lower) if x.dtype.is_floating_point and x.dtype.itemsize <= 4 else x for x in operands]
-        )
-    dtype = operands[0].dtype
-    for operand in operands[1:]:
-        if operand.dtype != dtype:
-            return promoted(*operands)
-    return operands
+        dtypes = [lower if dtype.is_floating_point and dtype.itemsize <= 4 else dtype for dtype in dtypes]
+    result = dtypes[0]
+    for dtype in dtypes:
+        result = result if dtype == result else torch.promote_types(result, dtype)
+    return result
+
+
+def needs_cast(*operands: Entries | Tensor) -> bool:
+    """Whether `for_product` would change an operand."""
+    return [operand.dtype for operand in operands].count(product_dtype(*operands)) < len(operands)
+
+
+def for_product(*operands: Any) -> Sequence[Any]:
+    """The operands in the type of their product."""
+    dtype = product_dtype(*operands)
+    return [cast(operand, dtype) for operand in operands]
 
 
 def may_need_gradient(*tensors: Tensor) -> bool:
     """Whether anything could ask for a derivative of a function of `tensors`."""
-    if in_transform() or in_dual_level():
+    if in_transform() or in_dual_level() or may_be_differentiated_later():
         return True
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+
+
+def require_items(count: int, bytes_each: int = 0) -> None:
+    """Refuse to make more separate tensors than memory could hold, before the loop that would make them."""
+    require_room(f"a list of {count:,} separate tensors", count * (_ITEM_BYTES + bytes_each), torch.device("cpu"))
 
 
 def stored_count(operand: Any) -> int:

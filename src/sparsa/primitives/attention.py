@@ -5,22 +5,20 @@ from typing import Any
 from torch import Tensor
 
 from sparsa.kernels import attention as kernels
-from sparsa.kernels.backends import backend
+from sparsa.kernels.backends import attention_kernels
 from sparsa.kernels.memory import accumulator
-from sparsa.kernels.plans import Key
 from sparsa.primitives.products import sampled, spmm
 from sparsa.primitives.segments import composite_softmax, softmax
 from sparsa.primitives.wiring import constant, fused
+from sparsa.torch_internals import keep_whole
 
 _WHERE = "Tensor coords, SymInt[] rows, SymInt[] cols, float scale"
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
 _WIDEST_HEAD = 256  # a head must fit the registers
 
 
-def _composite(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None,
-    coords: Tensor, rows: Key, cols: Key, scale: float,
-) -> Tensor:  # fmt: skip
+def _composite(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, *where: Any) -> Tensor:
+    coords, rows, cols, scale = where
     is_blocked, heads, wide = q.ndim == 4, q.shape[-2], accumulator(q.dtype)
     block = (q.shape[1], k.shape[1]) if is_blocked else (1, 1)
     shape = (coords.shape[1], *(block if is_blocked else ()), heads)
@@ -32,9 +30,12 @@ def _composite(
     return out.to(q.dtype)
 
 
-def _has_kernel(name: str, q: Tensor, k: Tensor, v: Tensor, coords: Tensor) -> bool:
-    has_work = coords.shape[1] > 0 and q.numel() > 0 and v.numel() > 0
-    return has_work and max(q.shape[-1], v.shape[-1]) <= _WIDEST_HEAD and hasattr(backend(q), name)
+def _is_fused(q: Tensor, k: Tensor, v: Tensor, coords: Tensor) -> bool:
+    widest = max(q.shape[-1], v.shape[-1])
+    if not (coords.shape[1] > 0 and q.numel() > 0 and v.numel() > 0 and widest <= _WIDEST_HEAD):
+        return False
+    kernels = attention_kernels(q)
+    return kernels is not None and (q.ndim == 3 or kernels.fuses_blocks(q.dtype, max(q.shape[1], k.shape[1], widest)))
 
 
 def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -60,10 +61,9 @@ _entry_attention = fused(
         q.new_empty(coords.shape[1], q.shape[1], dtype=accumulator(q.dtype)),
     ),
     composite=_composite,
-    backward=lambda grad, out, weights, needs, q, k, v, bias, keep, *where: _wanted(
-        _entry_gradients(grad, q, k, v, keep, out, weights, *where), needs
+    backward=lambda grad, outputs, needs, q, k, v, bias, keep, *where: _wanted(
+        _entry_gradients(grad, q, k, v, keep, *outputs, *where), needs
     ),
-    applies=lambda q, k, v, bias, keep, coords, *_: _has_kernel("attention", q, k, v, coords),
 )
 
 _block_gradients = constant(
@@ -81,12 +81,8 @@ _block_attention = fused(
     kernels.block_attention,
     lambda q, k, v, *_: (_fake_out(q, v), q.new_empty(*q.shape[:-1], 2, dtype=accumulator(q.dtype))),
     composite=_composite,
-    backward=lambda grad, out, statistics, needs, *arguments: _wanted(
-        _block_gradients(grad, *arguments[:5], out, statistics, *arguments[5:], needs[3]), needs
-    ),
-    applies=lambda q, k, v, bias, keep, coords, *_: (
-        _has_kernel("block_attention", q, k, v, coords)
-        and backend(q).fuses_blocks(q.dtype, max(q.shape[1], k.shape[1], q.shape[3], v.shape[3]))
+    backward=lambda grad, outputs, needs, *arguments: _wanted(
+        _block_gradients(grad, *arguments[:5], *outputs, *arguments[5:], needs[3]), needs
     ),
 )
 
@@ -97,4 +93,9 @@ def _wanted(grads: tuple[Tensor, ...], needs: tuple[bool, ...]) -> list[Tensor |
 
 def attention(q: Tensor, *arguments: Any) -> Tensor:
     """`softmax(scale * q · k + bias) * keep @ v` over the entries of each row. See `kernels.attention` for shapes."""
+    if not _is_fused(q, arguments[0], arguments[1], arguments[4]):
+        return _composite(q, *arguments)
     return (_block_attention if q.ndim == 4 else _entry_attention)(q, *arguments)
+
+
+keep_whole(attention)

@@ -1,6 +1,6 @@
 """Sparse × dense, the sampled product and sparse × sparse: each is the others' gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsa.kernels import products as kernels
 from sparsa.kernels.memory import index_dtype
 from sparsa.kernels.plans import Key
+from sparsa.primitives.calls import bound
 from sparsa.primitives.wiring import constant, mapped_at, multilinear
 
 Dims = Sequence[int]  # the fields of `Sizes`
@@ -16,13 +17,16 @@ Shape = Sequence[int]
 _PRODUCT = "Tensor coords, SymInt[] rows, SymInt[] cols, SymInt[] dims, SymInt[] shape) -> Tensor"
 
 
-def _transposed_spmm(
-    shape: Shape, values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, dims: Dims
-) -> Tensor:
-    width, channels, trailing, height, depth = dims
-    if height != 1 and depth != 1:
-        values = values.reshape(coords.shape[1], height, depth, channels).transpose(1, 2)
-    return spmm(values, x, coords, cols, rows, (width, channels, trailing, depth, height), shape)
+def _transposed_spmm(shape: Shape, coords: Tensor, rows: Key, cols: Key, dims: Dims) -> Callable[..., Tensor]:
+    (width, channels, trailing, height, depth), nnz = dims, coords.shape[1]
+    product = bound(spmm, coords, cols, rows, (width, channels, trailing, depth, height), shape)
+    if height == 1 or depth == 1:
+        return product
+    return lambda values, x: product(values.reshape(nnz, height, depth, channels).transpose(1, 2), x)
+
+
+def _swapped(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda first, second: product(second, first)
 
 
 def _folded(size: int, x: Tensor, dim: int | None, count: int, dims: Dims, position: int) -> Tensor:
@@ -32,17 +36,8 @@ def _folded(size: int, x: Tensor, dim: int | None, count: int, dims: Dims, posit
     return mapped_at(0, size, x, dim).reshape(size, count, *inner).movedim(0, position)
 
 
-def _map_spmm(
-    size: int,
-    mapped: Sequence[Any],
-    values: Tensor,
-    x: Tensor,
-    coords: Tensor,
-    rows: Key,
-    cols: Key,
-    dims: Dims,
-    shape: Shape,
-) -> tuple[Tensor, int]:
+def _map_spmm(size: int, mapped: Sequence[Any], values: Tensor, x: Tensor, *where: Any) -> tuple[Tensor, int]:
+    coords, rows, cols, dims, shape = where
     width, channels, trailing, height, depth = dims
     if mapped[0] is None:  # more features
         position, wider = 2 - trailing, (size * width, channels, *dims[2:])
@@ -58,17 +53,8 @@ def _map_spmm(
     return out.movedim(position, 0).reshape(size, *shape), 0
 
 
-def _map_sampled(
-    size: int,
-    mapped: Sequence[Any],
-    a: Tensor,
-    b: Tensor,
-    coords: Tensor,
-    rows: Key,
-    cols: Key,
-    dims: Dims,
-    shape: Shape,
-) -> tuple[Tensor, int]:
+def _map_sampled(size: int, mapped: Sequence[Any], a: Tensor, b: Tensor, *where: Any) -> tuple[Tensor, int]:
+    coords, rows, cols, dims, shape = where
     width, channels, trailing, height, depth = dims
     a = _folded(size, a, mapped[0], rows[-1] * height, dims, 1 + trailing)
     b = _folded(size, b, mapped[1], cols[-1] * depth, dims, 1 + trailing)
@@ -77,44 +63,47 @@ def _map_sampled(
     return out.movedim(1, 0).reshape(size, *shape), 0
 
 
-spmm: Any = multilinear(
+_spmm_gradients = constant(
+    "spmm_gradients(Tensor grad, Tensor values, Tensor x, " + _PRODUCT.replace("-> Tensor", "-> (Tensor, Tensor)"),
+    kernels.spmm_gradients,
+    lambda grad, values, x, *_: (values.new_empty(values.shape), x.new_empty(x.shape)),
+)
+
+spmm: Callable[..., Tensor] = multilinear(
     "spmm(Tensor values, Tensor x, " + _PRODUCT,
     kernels.spmm,
     lambda values, x, *rest: x.new_empty(rest[-1]),
     transposes=[
-        lambda grad, shape, _, x, *where: sampled(grad, x, *where[:-1], shape),
-        lambda grad, shape, values, _, *where: _transposed_spmm(shape, values, grad, *where[:-1]),
+        lambda shape, *where: bound(sampled, *where[:-1], shape),
+        lambda shape, *where: _swapped(_transposed_spmm(shape, *where[:-1])),
     ],
     vmap=_map_spmm,
+    together=lambda *where: bound(_spmm_gradients, *where) if tuple(where[3][3:]) == (1, 1) else None,
 )
 
-sampled: Any = multilinear(
+sampled: Callable[..., Tensor] = multilinear(
     "sampled(Tensor a, Tensor b, " + _PRODUCT,
     kernels.sampled,
     lambda a, b, *rest: a.new_empty(rest[-1]),
     transposes=[
-        lambda grad, shape, _, b, *where: spmm(grad, b, *where[:-1], shape),
-        lambda grad, shape, a, _, *where: _transposed_spmm(shape, grad, a, *where[:-1]),
+        lambda shape, *where: bound(spmm, *where[:-1], shape),
+        lambda shape, *where: _transposed_spmm(shape, *where[:-1]),
     ],
     vmap=_map_sampled,
 )
 
 
-def _left_gradient(
-    grad: Tensor, shape: Shape, _: Any, b: Tensor, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any
-) -> Tensor:
-    a_rows, a_cols, b_rows, b_cols, c_rows, c_cols, _ = keys
-    return spgemm(grad, b, c_at, b_at, a_at, c_rows, c_cols, b_cols, b_rows, a_rows, a_cols, False)
+def _left_gradient(_: Shape, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Callable[..., Tensor]:
+    a_rows, a_cols, b_rows, b_cols, c_rows, c_cols = keys[:6]
+    return bound(spgemm, c_at, b_at, a_at, c_rows, c_cols, b_cols, b_rows, a_rows, a_cols, False)
 
 
-def _right_gradient(
-    grad: Tensor, shape: Shape, a: Tensor, _: Any, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any
-) -> Tensor:
-    a_rows, a_cols, b_rows, b_cols, c_rows, c_cols, _ = keys
-    return spgemm(a, grad, a_at, c_at, b_at, a_cols, a_rows, c_rows, c_cols, b_rows, b_cols, False)
+def _right_gradient(_: Shape, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Callable[..., Tensor]:
+    a_rows, a_cols, b_rows, b_cols, c_rows, c_cols = keys[:6]
+    return _swapped(bound(spgemm, a_at, c_at, b_at, a_cols, a_rows, c_rows, c_cols, b_rows, b_cols, False))
 
 
-spgemm: Any = multilinear(
+spgemm: Callable[..., Tensor] = multilinear(
     "spgemm(Tensor a, Tensor b, Tensor a_coords, Tensor b_coords, Tensor c_coords, SymInt[] a_rows, SymInt[] a_cols,"
     " SymInt[] b_rows, SymInt[] b_cols, SymInt[] c_rows, SymInt[] c_cols, bool is_complete) -> Tensor",
     kernels.spgemm,
@@ -126,11 +115,11 @@ spgemm: Any = multilinear(
     ),
 )
 
-_copy: Any = multilinear(
+_copy: Callable[..., Tensor] = multilinear(
     "contiguous(Tensor x) -> Tensor",
     kernels.contiguous,
     lambda x: x.new_empty(x.shape),
-    transposes=[lambda grad, *_: grad],
+    transposes=[lambda _: lambda grad: grad],
     vmap=lambda size, dims, x: (_copy(x.movedim(dims[0], 0)), 0),
 )
 
@@ -150,11 +139,10 @@ def _map_extreme(size: int, dims: Sequence[Any], values: Tensor, x: Tensor, *res
     return tuple(map(torch.stack, zip(*(spmm_extreme(*item, *rest) for item in items)))), (0, 0)
 
 
-spmm_extreme: Any = constant(
+spmm_extreme: Callable[..., tuple[Tensor, Tensor]] = constant(
     "spmm_extreme(Tensor values, Tensor x, Tensor coords, SymInt[] rows, SymInt[] cols, SymInt[] shape, bool is_max,"
     " bool wants_winners) -> (Tensor, Tensor)",
     kernels.spmm_extreme,
     _fake_extreme,
     _map_extreme,
-    operands=2,
 )

@@ -1,28 +1,33 @@
 """How a kernel becomes a torch operation, written once for all of them.
 
-A primitive takes its differentiable operands, then other tensors, then plain numbers and tuples. It reaches its
-kernel by one of three routes: directly; through a light `autograd.Function` when only a gradient is needed; or
-through a `torch.library` operator, which tracing and transforms can see.
+A primitive reaches its prepared call by one of three routes: directly; through a light `autograd.Function` when only
+a gradient is needed; or through a `torch.library` operator, which tracing and transforms can see.
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
+from sparsa.primitives.calls import Routes, Where, entry_point, kept_call
 from sparsa.torch_internals import (
+    hide_from_dynamo,
     in_dual_level,
     in_transform,
     is_plain,
     is_transformed,
-    keep_whole,
     nothing_intercepts,
+    quick_apply,
 )
 
 _library = torch.library.Library("sparsa", "DEF")
+_requires_grad = attrgetter("requires_grad")
 
 
 class _Static:
@@ -36,59 +41,64 @@ def _tuples(arguments: Sequence[Any]) -> list[Any]:
     return [tuple(argument) if isinstance(argument, list) else argument for argument in arguments]
 
 
-def _register(schema: str, kernel: Callable, fake: Callable) -> tuple[Any, int]:
-    """A library operator, and the number of tensors it takes."""
-    name = _library.define(schema)
-    _library.impl(name, lambda *arguments: kernel(*_tuples(arguments)), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sparsa::{name}", fake, lib=_library)
-    return getattr(torch.ops.sparsa, name).default, schema.split("->")[0].count("Tensor")
+class _Operator:
+    """A library operator, whose tensors of coordinates have names that end in `coords`."""
+
+    routes: Routes
+
+    def __init__(self, schema: str, prepare: Callable, fake: Callable) -> None:
+        self.name, self.prepare = _library.define(schema), prepare
+        tensors = re.findall(r"Tensor\?? (\w+)", schema)
+        self.tensors, self.operands = len(tensors), sum(not name.endswith("coords") for name in tensors)
+        _library.impl(self.name, self._launch, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"sparsa::{self.name}", fake, lib=_library)
+        self.op = getattr(torch.ops.sparsa, self.name).default
+
+    @hide_from_dynamo
+    def _launch(self, *arguments: Any) -> Any:
+        return kept_call(self.routes, tuple(_tuples(arguments[self.operands :]))).launch(*arguments[: self.operands])
+
+    def primitive(self, intercepted: Callable, eager: Callable) -> Callable[..., Any]:
+        """The function that callers use. See `Routes`."""
+        self.routes = Routes(self.operands, self.tensors - self.operands, self.prepare, intercepted, eager)
+        return entry_point(self.name, self.routes)
+
+    def differentiate(self, save: Callable, backward: Callable) -> Callable[[Callable, Where], Callable]:
+        """Give the operator its gradient, and return the light route to the same from a kernel.
+
+        `backward(ctx, *grads)` finds the arguments that follow the operands in `ctx.rest`, where no hook can copy them
+        away from their plans. It may keep its own prepared calls in the dictionary `ctx.calls`.
+        """
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            *operands, (kernel, where, ctx.calls) = inputs
+            ctx.rest, output = where.arguments(), kernel(*operands)
+            save(ctx, operands, output)
+            return output
+
+        def padded_backward(ctx: Any, *grads: Any) -> tuple:
+            results = backward(ctx, *grads)
+            return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
+
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.rest, ctx.calls = _tuples(inputs[self.operands :]), {}
+            save(ctx, inputs[: self.operands], output)
+
+        def light(kernel: Callable, where: Where) -> Callable:
+            state = kernel, where, dict[Any, Callable]()
+            return lambda *operands: apply(*operands, state)
+
+        torch.library.register_autograd(self.op, padded_backward, setup_context=setup_context, lib=_library)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
+        apply = quick_apply(type(self.name.title().replace("_", ""), (Function,), methods))
+        return light
 
 
 def is_untracked(*tensors: Tensor) -> bool:
     """Whether these are plain memory that neither autograd, a transform nor a compiler follows."""
-    if torch.compiler.is_compiling() or not nothing_intercepts():
+    if is_dynamo_compiling() or not nothing_intercepts():
         return False
-    return all([is_plain(x) and not (x.requires_grad and torch.is_grad_enabled()) for x in tensors])
-
-
-def _entry_point(op: Any, count: int, kernel: Callable, with_gradient: Callable | None, intercepted: Callable) -> Any:
-    def call(*arguments: Any) -> Any:
-        if not nothing_intercepts():
-            return intercepted(*arguments)
-        needs_gradient = False
-        for tensor in arguments[:count]:
-            if tensor is not None:
-                if not is_plain(tensor):
-                    return intercepted(*arguments)
-                if tensor.requires_grad:
-                    needs_gradient = True
-        if needs_gradient and with_gradient is not None and torch.is_grad_enabled():
-            return with_gradient(*arguments)
-        return kernel(*arguments)
-
-    call.__name__ = call.__qualname__ = op.name().replace("::", "_")
-    keep_whole(call)
-    return call
-
-
-def _differentiable(op: Any, kernel: Callable, save: Callable, backward: Callable) -> Callable:
-    """Give `op` its gradient, and return the light route to the same."""
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = kernel(*arguments)
-        save(ctx, arguments, output)
-        return output
-
-    def padded_backward(ctx: Any, *grads: Any) -> tuple:
-        results = backward(ctx, *grads)
-        return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
-
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        save(ctx, _tuples(inputs), output)
-
-    torch.library.register_autograd(op, padded_backward, setup_context=setup_context, lib=_library)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
-    return type(op.name().split("::")[1].title().replace("_", ""), (Function,), methods).apply  # type: ignore[attr-defined]
+    return all(map(is_plain, tensors)) and not (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
 
 
 def _mapping(rule: Callable, operands: int) -> Callable:
@@ -129,28 +139,48 @@ class _Sum(Function):
         return _Sum.apply(a, b)
 
 
-def multilinear(schema: str, kernel: Callable, fake: Callable, transposes: Sequence[Callable], vmap: Callable) -> Any:
+def multilinear(
+    schema: str,
+    prepare: Callable,
+    fake: Callable,
+    transposes: Sequence[Callable],
+    vmap: Callable,
+    together: Callable | None = None,
+) -> Callable[..., Tensor]:
     """A primitive that is linear in each operand.
 
-    `transposes[n](grad, shape, *arguments)` is the gradient of operand `n`, which has that shape. It is given the
-    other operands conjugated.
+    `transposes[n](shape, *rest)` prepares the gradient of operand `n`, which has that shape, as a function of the
+    result's gradient and the other operands conjugated. `together(*rest)` may prepare all the gradients as
+    one function of that gradient and all the operands, which has no derivative itself.
     """
-    op, count = _register(schema, kernel, fake)
-    operands = len(transposes)
+    operator = _Operator(schema, prepare, fake)
+    op, count, operands = operator.op, operator.tensors, operator.operands
 
-    def save(ctx: Any, arguments: Sequence[Any], output: Any) -> None:
-        needs = ctx.needs_input_grad[:operands]
-        wanted = [arguments[n] if sum(needs) > needs[n] else None for n in range(operands)]
-        ctx.save_for_backward(*wanted)
-        ctx.rest, ctx.shapes = arguments[operands:], [operand.shape for operand in arguments[:operands]]
+    def save(ctx: Any, tensors: Sequence[Tensor], output: Any) -> None:
+        if operands == 2:  # each is needed only for the gradient of the other
+            needs = ctx.needs_input_grad
+            ctx.save_for_backward(tensors[0] if needs[1] else None, tensors[1] if needs[0] else None)
+        if "shapes" not in ctx.calls:
+            ctx.calls["shapes"] = [tensor.shape for tensor in tensors]
         ctx.set_materialize_grads(False)  # a missing gradient is not zero: 0 * inf would be NaN
 
-    def backward(ctx: Any, grad: Tensor | None) -> list[Tensor | None]:
-        saved = [tensor if tensor is None else tensor.conj() for tensor in ctx.saved_tensors]
-        return [
-            transpose(grad, shape, *saved, *ctx.rest) if needed and grad is not None else None
-            for transpose, shape, needed in zip(transposes, ctx.shapes, ctx.needs_input_grad)
-        ]
+    def backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
+        if grad is None:
+            return [None] * operands
+        saved, calls, needs = ctx.saved_tensors, ctx.calls, ctx.needs_input_grad
+        if grad.is_complex():
+            saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
+        if together and needs[0] and needs[1] and not (torch.is_grad_enabled() or is_transformed(grad)):
+            if together not in calls:
+                calls[together] = together(*ctx.rest)
+            if calls[together] is not None:
+                return calls[together](grad, *saved)
+        results: list[Tensor | None] = [None] * operands
+        for n in range(operands):
+            if needs[n]:
+                transposed = calls.get(n) or calls.setdefault(n, transposes[n](calls["shapes"][n], *ctx.rest))
+                results[n] = transposed(grad, *saved[:n], *saved[n + 1 :])
+        return results
 
     class Transformable(Function):
         @staticmethod
@@ -159,7 +189,8 @@ def multilinear(schema: str, kernel: Callable, fake: Callable, transposes: Seque
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-            save(ctx, (*inputs[:-1], *inputs[-1].values), output)
+            ctx.rest, ctx.calls = (*inputs[operands:-1], *inputs[-1].values), {}
+            save(ctx, inputs[:operands], output)
             ctx.save_for_forward(*inputs[:operands])
 
         @staticmethod
@@ -181,59 +212,56 @@ def multilinear(schema: str, kernel: Callable, fake: Callable, transposes: Seque
     def intercepted(*arguments: Any) -> Tensor:
         return Transformable.apply(*arguments[:count], _Static(arguments[count:]))
 
-    call = _entry_point(op, count, kernel, _differentiable(op, kernel, save, backward), intercepted)
+    light = operator.differentiate(save, backward)
+    call = operator.primitive(intercepted, lambda kernel, where: (kernel, light(kernel, where)))
     return call
 
 
-def constant(schema: str, kernel: Callable, fake: Callable, vmap: Callable | None = None, operands: int = 0) -> Any:
+def constant(schema: str, prepare: Callable, fake: Callable, vmap: Callable | None = None) -> Callable[..., Any]:
     """A primitive with no derivative. Callers detach its operands."""
-    op, count = _register(schema, kernel, fake)
+    operator = _Operator(schema, prepare, fake)
     if vmap is not None:
-        torch.library.register_vmap(op, lambda *inputs: _mapping(vmap, operands)(*_tuples(inputs)), lib=_library)
-    return _entry_point(op, count, kernel, None, op)
+        rule = _mapping(vmap, operator.operands)
+        torch.library.register_vmap(operator.op, lambda *inputs: rule(*_tuples(inputs)), lib=_library)
+    return operator.primitive(operator.op, lambda kernel, *_: (kernel, kernel))
 
 
 def fused(
-    schema: str, kernel: Callable, fake: Callable, *, composite: Callable, backward: Callable, applies: Callable
-) -> Any:
+    schema: str, prepare: Callable, fake: Callable, *, composite: Callable, backward: Callable
+) -> Callable[..., Tensor]:
     """A quicker way to `composite`, which is written in other primitives and serves transforms and second derivatives.
 
-    The kernel returns the result and what `backward(grad, result, extra, needs, *arguments)` needs besides. It is
-    used where `applies(*arguments)`.
+    The kernel returns the result, or the result and one more tensor for `backward(grad, outputs, needs, *arguments)`.
     """
-    op, count = _register(schema, kernel, fake)
+    operator, has_extra = _Operator(schema, prepare, fake), schema.endswith("-> (Tensor, Tensor)")
 
-    def save(ctx: Any, arguments: Sequence[Any], output: Any) -> None:
-        # Indices stay off the saved tensors: hooks may copy those, and a copy has no plans.
-        ctx.save_for_backward(*output, *arguments[: count - 1])
-        ctx.rest = arguments[count - 1 :]
-        ctx.mark_non_differentiable(output[1])
+    def save(ctx: Any, operands: Sequence[Tensor], output: Any) -> None:
+        ctx.save_for_backward(*operands, *(output if has_extra else [output]))
+        if has_extra:
+            ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
 
-    def gradients(ctx: Any, grad: Tensor | None, _: Any) -> Sequence[Tensor | None]:
+    def gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Sequence[Tensor | None]:
         if grad is None:
             return []
-        result, extra, *tensors = ctx.saved_tensors
-        needs, is_higher_order = ctx.needs_input_grad[: count - 1], torch.is_grad_enabled()
-        if not (is_higher_order or is_transformed(grad)):
-            return backward(grad, result, extra, needs, *tensors, *ctx.rest)
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[: operator.operands]
+        tensors, outputs = saved[: operator.operands], saved[operator.operands :]
+        if not (torch.is_grad_enabled() or is_transformed(grad)):
+            return backward(grad, outputs, needs, *tensors, *ctx.rest)
         _, pull_back, *_ = torch.func.vjp(
             lambda *wanted: composite(*_replace(tensors, needs, wanted), *ctx.rest),
             *(tensor for tensor, needed in zip(tensors, needs) if needed),
         )
         return _replace([None] * len(needs), needs, pull_back(grad))
 
-    light = _differentiable(op, kernel, save, gradients)
-    quick = _entry_point(op, count, kernel, light, op)
+    def result_of(function: Callable) -> Callable[..., Tensor]:
+        return (lambda *arguments: function(*arguments)[0]) if has_extra else function
 
-    def call(*arguments: Any) -> Tensor:
-        if in_transform() or in_dual_level() or not applies(*arguments):
-            return composite(*arguments)
-        return quick(*arguments)[0]
+    def intercepted(*arguments: Any) -> Tensor:
+        return (composite if in_transform() or in_dual_level() else result_of(operator.op))(*arguments)
 
-    call.__name__ = call.__qualname__ = quick.__name__ + "_or_composite"
-    keep_whole(call)
-    return call
+    light = operator.differentiate(save, gradients)
+    return operator.primitive(intercepted, lambda kernel, where: (result_of(kernel), result_of(light(kernel, where))))
 
 
 def _replace(items: Sequence[Any], where: Sequence[bool], replacements: Sequence[Any]) -> list[Any]:

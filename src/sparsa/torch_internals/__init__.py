@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
@@ -15,7 +16,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map as collate_fu
 
 from sparsa.torch_internals.dynamo_import import when_dynamo_loads
 
-__all__ = ["collate_functions", "pytree", "when_dynamo_loads"]
+__all__ = ["collate_functions", "forward_ad", "pytree", "when_dynamo_loads"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +25,11 @@ _functorch = torch._C._functorch
 in_transform = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+jit_trace = torch._C._get_tracing_state  # `None` unless torch.jit.trace is recording
 _has_storage = torch._C._has_storage
+is_lazy_zero = Tensor._is_zerotensor  # autograd's zero tensors own no memory
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]  # in half the time of torch.empty
+_Guards = torch._C._dynamo.guards.TensorGuards
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -35,12 +40,50 @@ def in_dual_level() -> bool:
 
 def nothing_intercepts() -> bool:
     """Whether no transform, dual level, dispatch mode or trace needs to see the next call."""
-    return not (in_transform() or forward_ad._current_level >= 0 or _dispatch_modes() or torch._C._is_tracing())
+    return not (in_transform() or forward_ad._current_level >= 0 or _dispatch_modes() or jit_trace())
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether `tensor` is memory that a kernel can read, rather than a wrapper or a subclass."""
-    return type(tensor) in _PLAIN_TYPES and _has_storage(tensor)
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether `tensor` is `None` or memory that a kernel can read, rather than a wrapper, a subclass or a shape."""
+    return tensor is None or (type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not tensor.is_meta)
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    """Whether `tensor` is only a shape: a meta tensor, or a fake one."""
+    return tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor))
+
+
+def require_data(tensor: Tensor) -> None:
+    """Refuse a tensor that is only a shape, in work that depends on where the entries are."""
+    if has_no_data(tensor):
+        kind = "on the meta device" if tensor.is_meta else "fake, as under FakeTensorMode or torch.export"
+        raise ValueError(
+            f"this operation reads indices or data to decide where entries go, but the tensor is {kind}: "
+            "build the pattern from real tensors beforehand"
+        )
+
+
+def may_be_differentiated_later() -> bool:
+    """Whether a program is being recorded, which may get gradients whatever its example inputs require."""
+    return torch.compiler.is_exporting() or (not torch.compiler.is_dynamo_compiling() and _dispatch_modes() > 0)
+
+
+def guard(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
+    """A check, in a tenth of a microsecond, that other tensors are like these and that dispatch is as it is now.
+
+    It compares types, dtypes, devices, shapes, strides, `requires_grad` and lazy flags; and it notices autocast,
+    inference mode, transforms, dispatch modes and tracing. It sees neither grad mode nor a dual level.
+    """
+    if len({*map(id, tensors), id(None)}) > len(tensors):
+        return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[arg-type]
+    # Torch's guard takes neither `None` nor one tensor twice.
+    checks = [functools.partial(operator.is_, None) if tensor is None else guard([tensor]) for tensor in tensors]
+    return lambda *others: all(map(operator.call, checks, others))
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable:
+    """`function.apply` without the Python layer that serves `torch.func`, which doubles its cost."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_transformed(grad: Tensor) -> bool:
@@ -62,6 +105,11 @@ def unwrapped(tensor: Tensor) -> Tensor:
                 "build a batched sparse tensor first, and map over it with sparsa.vmap"
             )
         tensor = _functorch.get_unwrapped(tensor)
+    if not is_plain(tensor):
+        require_data(tensor)
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        plain.copy_(tensor.detach())  # a subclass may keep its data anywhere
+        return plain
     return tensor.detach() if tensor.requires_grad else tensor
 
 
@@ -107,11 +155,6 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def assert_in_graph(condition: Tensor, message: str) -> None:
-    """A check on data that does not break a compiled graph."""
-    torch._assert_async(condition, message)
-
-
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:
     """The device, the dtype and `non_blocking` in the arguments of `Tensor.to`."""
     return torch._C._nn._parse_to(*args, **kwargs)[:3]
@@ -127,22 +170,29 @@ def cuda_allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def keep_whole(function: Callable) -> None:
-    """Make Dynamo put `function` in a graph as one node, and never look inside when it runs after a graph break."""
+def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Stop Dynamo from compiling `function` and what it calls, when it runs after a graph break. It costs nothing."""
 
     def register() -> None:
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        torch.compiler.allow_in_graph(function)
 
     when_dynamo_loads(register)
+    return function
+
+
+def keep_whole(function: Callable) -> None:
+    """Make Dynamo put `function` in a graph as one node, and never look inside."""
+    when_dynamo_loads(lambda: torch.compiler.allow_in_graph(function))
+    hide_from_dynamo(function)
 
 
 def _hide_from_dynamo() -> None:
     global _call, _call_on_real_tensors
-    _call = torch.compiler.disable(_call)
-    _call_on_real_tensors = torch.compiler.disable(_call_on_real_tensors)
+    reason = "this sparsa operation derives a new pattern, which a whole graph cannot hold: call it beforehand"
+    _call = torch.compiler.disable(_call, reason=reason)
+    _call_on_real_tensors = torch.compiler.disable(_call_on_real_tensors, reason=reason)
 
 
 when_dynamo_loads(_hide_from_dynamo)
@@ -159,7 +209,7 @@ def trace_operators_as_methods(cls: type) -> None:
 
     Left alone, it swaps the operands of a class that has `__torch_function__`, so that `A @ x` computes `x @ A`.
     """
-    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+    from torch._dynamo.variables import BuiltinVariable, TensorVariable, UserDefinedObjectVariable
 
     call_function = BuiltinVariable.call_function
 
@@ -174,6 +224,12 @@ def trace_operators_as_methods(cls: type) -> None:
         if name is not None and len(args) == 2:
             if is_ours(args[0]):
                 return args[0].call_method(tx, f"__{name}__", [args[1]], {})
+            if (
+                is_ours(args[1])
+                and self.fn in (operator.iadd, operator.isub)
+                and isinstance(args[0].realize(), TensorVariable)
+            ):
+                return args[0].call_method(tx, f"{name}_", [args[1].call_method(tx, "to_dense", [], {})], {})
             if is_ours(args[1]):
                 return args[1].call_method(tx, f"__r{name}__", [args[0]], {})
         return call_function(self, tx, args, kwargs)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import as_dim
-from sparsa.entries import Entries, lifters
+from sparsa.entries import Entries
+from sparsa.ops.operation import lifters
 from sparsa.torch_internals import pytree, untraced
-from sparsa.transforms.mapped import Axis
-from sparsa.transforms.rules import lift
+from sparsa.transforms.mapped import Axis, lift
 
 
 def _is_sparse(x: Any) -> bool:
@@ -72,7 +72,7 @@ def vmap(f: Callable, in_dims: Any = 0, out_dims: Any = 0, *, randomness: str = 
 
         lifters.append(lift)
         try:
-            torch.vmap(run, randomness=randomness)(torch.empty(size))
+            torch.vmap(run, randomness=randomness)(torch.empty(size, 0))
         finally:
             lifters.pop()
         return results[0]

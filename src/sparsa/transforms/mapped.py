@@ -7,6 +7,7 @@ gradient. No operation mixes items, so gradients taken inside `vmap` stay per it
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd import Function
 
 from sparsa.entries import Entries, wrap
 from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
+from sparsa.ops.operation import Rule
 from sparsa.pattern import Pattern
 from sparsa.primitives.wiring import mapped_at
 from sparsa.tensor import SparseTensor
@@ -155,6 +157,18 @@ class Mapped(SparseTensor):
 
     def __repr__(self) -> str:
         return f"one item of {self.whole!r}"
+
+
+def lift(call: Callable, function: Callable, rule: Rule | None, args: tuple, kwargs: dict) -> Any:
+    """Apply an operation; if an operand is one item of a batch, to the whole batch by its rule."""
+    given = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, (list, tuple)) else (arg,))]
+    axes = [x.axis for x in given if isinstance(x, (Mapped, MappedPattern))]
+    if not axes:
+        return function(*args, **kwargs)
+    if rule is None:
+        raise ValueError(f"{function.__name__} cannot act on one item under vmap: call it on the whole batch, outside")
+    axis = max(axes, key=lambda axis: axis.level)
+    return axis.item_of(rule(axis, call, *args, **kwargs))
 
 
 pytree.register_pytree_node(

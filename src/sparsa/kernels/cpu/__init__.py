@@ -3,14 +3,14 @@
 from sparsa.kernels.cpu.attention import attention, attention_backward
 from sparsa.kernels.cpu.block_attention import block_attention, block_attention_backward, fuses_blocks
 from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
-from sparsa.kernels.cpu.coordinates import copy_checked, linear, ordering, unravel
-from sparsa.kernels.cpu.merging import merge, place
-from sparsa.kernels.cpu.moves import contiguous, expand_ranges, move, shift_ranges
+from sparsa.kernels.cpu.coordinates import copy_checked, known_ordering, linear, ordering, unravel
+from sparsa.kernels.cpu.merging import merge
+from sparsa.kernels.cpu.moves import contiguous, expand_ranges, fill_ranges, move, place, shift_ranges
 from sparsa.kernels.cpu.nonzero import count_nonzero, nonzero
 from sparsa.kernels.cpu.sampled import sampled
-from sparsa.kernels.cpu.segments import extreme, scatter_add, softmax, sum_sorted
+from sparsa.kernels.cpu.segments import extreme, softmax, sum_by_id
 from sparsa.kernels.cpu.selection import narrow, pick
 from sparsa.kernels.cpu.sorting import group, sort
 from sparsa.kernels.cpu.spgemm import product_pattern, spgemm
-from sparsa.kernels.cpu.spmm import spmm
+from sparsa.kernels.cpu.spmm import spmm, spmm_and_sampled
 from sparsa.kernels.cpu.tiles import interleaves

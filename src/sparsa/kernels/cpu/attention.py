@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.pointers import advance, through
-from sparsa.kernels.cpu.runtime import Kernel, helper, share_rows, task_count
+from sparsa.kernels.cpu.runtime import Kernel, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.segments import normalise
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, fma, load, size, splat, spread, store, where_better
@@ -49,7 +50,7 @@ def _forward(
             score = plus_bias(dots(query, (key,))[0] * splat(scale, zero), bias, at, 0)
             store(weights, at, score, 0)
             top = where_better(score, top, True, score, top)
-        normalise(weights, heads, order, start, end, top, zero, 0)
+        normalise(weights, heads, order, start, end, top, 0)
         for chunk in range(start, end, CHUNK):
             part = value_zero
             for slot in range(chunk, min(chunk + CHUNK, end)):

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
-from sparsa.kernels.cpu.runtime import Kernel, helper, share, share_rows, task_count
+from sparsa.kernels.cpu.processor import REGISTER_BYTES
+from sparsa.kernels.cpu.runtime import Kernel, share, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import Tile, add_outer, load, register_count, size, store_stack
-from sparsa.kernels.cpu.tiles import REGISTER_BYTES, locate, tiling
+from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import accumulator
 
 _SUM_REGISTERS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers; operands take the rest

@@ -1,61 +1,80 @@
 """Single passes over coordinates: checking them, and numbering them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, task_count, words
+from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count, words
 from sparsa.kernels.memory import empty, packed
-from sparsa.kernels.records import INCREASING, SORTED, UNSORTED
+from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED
 
 
-def _copy_checked(task: int, tasks: int, dims: int, nnz: int, source: Any, out: Any, sizes: Any, faults: Any) -> None:
-    first, last = share(task, tasks, nnz)
-    signs = 0
-    for dim in range(dims):
-        top = sizes[dim] - 1
-        for entry in range(dim * nnz + first, dim * nnz + last):
-            index = source[entry]
-            signs |= index | (top - index)
-            out[entry] = index
-    faults[task] = signs < 0
+class Columns(NamedTuple):
+    """Coordinates as a kernel takes them: `dims` rows of `nnz`."""
+
+    data: Any
+    dims: Any
+    nnz: int
 
 
-_copy_checked_kernel = Kernel(_copy_checked)
+def columns(coords: Tensor) -> Columns:
+    """A contiguous tensor of coordinates, with its number of rows compiled in."""
+    dims, nnz = coords.shape
+    return Columns(coords, Static(dims), nnz)
 
 
-def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> bool:
-    """Copy `indices` to `out`, and say whether all are inside `shape`."""
-    tasks = task_count(indices.numel() // 2)
-    _copy_checked_kernel(tasks, tasks, *indices.shape, packed(indices), out, words(shape), faults := words(tasks))
-    return not any(faults)
-
-
-def _ordering(task: int, tasks: int, dims: int, nnz: int, coords: Any, results: Any) -> None:
-    first, last = share(task, tasks, nnz)
+@helper
+def _order_of(coords: Columns, first: int, last: int) -> int:
+    data, dims, nnz = coords
     least = 1
     for chunk in range(max(first, 1), last, 1024):
         for entry in range(chunk, min(chunk + 1024, last)):
             step = 0
             for dim in range(dims):
-                step = step if step else coords[dim * nnz + entry] - coords[dim * nnz + entry - 1]
+                step = step if step else data[dim * nnz + entry] - data[dim * nnz + entry - 1]
             least = min(least, step)
         if least < 0:
             break
-    results[task] = INCREASING if least > 0 else SORTED if least == 0 else UNSORTED
+    return INCREASING if least > 0 else SORTED if least == 0 else UNSORTED
 
 
-_ordering_kernel = Kernel(_ordering)
+def _copy_checked(task: int, tasks: int, source: Columns, out: Any, sizes: Any, results: Any) -> None:
+    first, last = share(task, tasks, source.nnz)
+    signs = 0
+    for dim in range(source.dims):
+        top = sizes[dim] - 1
+        for entry in range(dim * source.nnz + first, dim * source.nnz + last):
+            index = source.data[entry]
+            signs |= index | (top - index)
+            out[entry] = index
+    results[task] = OUTSIDE if signs < 0 else _order_of(source, first, last)
+
+
+def _ordering(task: int, tasks: int, coords: Columns, results: Any) -> None:
+    results[task] = _order_of(coords, *share(task, tasks, coords.nnz))
+
+
+_copy_checked_kernel, _ordering_kernel = Kernel(_copy_checked), Kernel(_ordering)
+
+
+def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> int:
+    """Copy `indices` to `out`. Gives their `ordering`, or `OUTSIDE` unless all are inside `shape`."""
+    tasks = task_count(indices.numel() // 2)
+    _copy_checked_kernel(tasks, tasks, columns(packed(indices)), out, words(shape), results := words(tasks))
+    return min(results)
 
 
 def ordering(coords: Tensor) -> int:
     """Whether the columns of `coords` are `UNSORTED`, `SORTED` or `INCREASING`."""
     tasks = task_count(coords.numel() // 2)
-    results = words(tasks)
-    _ordering_kernel(tasks, tasks, Static(coords.shape[0]), coords.shape[1], coords, results)
+    _ordering_kernel(tasks, tasks, columns(coords), results := words(tasks))
     return min(results)
+
+
+known_ordering = ordering
 
 
 def _linear(task: int, tasks: int, dims: int, nnz: int, coords: Any, strides: Any, out: Any) -> None:

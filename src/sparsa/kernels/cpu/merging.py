@@ -1,118 +1,205 @@
-"""The union of two sorted sets of coordinates, and values laid out on it."""
+"""The union of two sorted sets of coordinates.
+
+The merge writes one byte for each entry of the union, which says which sets hold it. Coordinates and values then
+stream through on those bytes, and index maps are made only if a gradient asks for them.
+"""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from sparsa.kernels.cpu.coordinates import lower_bound
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, task_count, words
+from sparsa.kernels import reference
+from sparsa.kernels.compressed import Union
+from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.coordinates import Columns, columns
+from sparsa.kernels.cpu.pointers import count_bits, through
+from sparsa.kernels.cpu.processor import REGISTER_BYTES
+from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count, words
+from sparsa.kernels.cpu.simd import Tile, bits_of, load_expanded, store
+from sparsa.kernels.cpu.tiles import whole
 from sparsa.kernels.memory import empty, index_dtype
 
+_FIRST, _SECOND = 1, 2
+_STREAMS = 4  # each step of a merge waits for the one before, so a task takes turns among this many
+
+
+class _Sets(NamedTuple):
+    """Two sets of coordinates. Laid side by side with `shifts`, those of an entry make one increasing key."""
+
+    a: Columns
+    b: Columns
+    shifts: Any
+
+
+class _Streams(NamedTuple):
+    """Stream `s` starts at entry `firsts[s]` of one set, `seconds[s]` of the other and `slots[s]` of the union.
+
+    Its bytes start at `sources[firsts[s] + seconds[s]]`.
+    """
+
+    firsts: Any
+    seconds: Any
+    slots: Any
+    sources: Any
+
 
 @helper
-def _share(part: int, parts: int, a: Any, a_count: int, b: Any, b_count: int) -> tuple[int, int, int, int]:
-    i, a_stop = share(part, parts, a_count)
-    j = 0 if part == 0 else b_count if i == a_count else lower_bound(b, b_count, a[i])
-    return i, a_stop, j, b_count if a_stop == a_count else lower_bound(b, b_count, a[a_stop])
+def _key(coords: Columns, entry: int, shifts: Any) -> int:
+    key = coords.data[(coords.dims - 1) * coords.nnz + entry]
+    for dim in range(coords.dims - 1):
+        key |= coords.data[dim * coords.nnz + entry] << (32 if shifts is None else through(shifts, dim))
+    return key
 
 
 @helper
-def _step(i: int, j: int, slot: int, a: Any, b: Any, a_slots: Any, b_slots: Any) -> tuple[int, int]:
-    left, right = a[i], b[j]
-    a_slots[i] = b_slots[j] = slot
+def _start(stream: int, streams: int, sets: _Sets) -> tuple[int, int]:
+    """The longer set is cut evenly, and the other where its keys reach the cut."""
+    is_first = sets.a.nnz >= sets.b.nnz
+    longer, other = (sets.a, sets.b) if is_first else (sets.b, sets.a)
+    cut = share(stream, streams, longer.nnz)[0]
+    low, high = (other.nnz, other.nnz) if cut == longer.nnz else (0, other.nnz if cut else 0)
+    while low < high:
+        middle = (low + high) >> 1
+        is_before = _key(other, middle, sets.shifts) < _key(longer, cut, sets.shifts)
+        low, high = (middle + 1, high) if is_before else (low, middle)
+    return (cut, low) if is_first else (low, cut)
+
+
+@helper
+def _step(i: int, j: int, sets: _Sets, sources: Any, at: int) -> tuple[int, int]:
+    left, right = _key(sets.a, i, sets.shifts), _key(sets.b, j, sets.shifts)
+    sources[at] = (left <= right) * _FIRST + (right <= left) * _SECOND
     return i + (left <= right), j + (right <= left)
 
 
 @helper
-def _finish(i: int, a_stop: int, j: int, b_stop: int, slot: int, a: Any, b: Any, a_slots: Any, b_slots: Any) -> int:
-    while i < a_stop and j < b_stop:
-        (i, j), slot = _step(i, j, slot, a, b, a_slots, b_slots), slot + 1
-    for rest in range(i, a_stop):
-        a_slots[rest] = slot + rest - i
-    for rest in range(j, b_stop):
-        b_slots[rest] = slot + rest - j
-    return slot + a_stop - i + b_stop - j
-
-
-def _merge(
-    task: int, parts: int, a: Any, a_count: int, b: Any, b_count: int, a_slots: Any, b_slots: Any, counts: Any
-) -> None:
-    # Each step waits for the one before, so a task takes two parts in turns.
-    i, i_stop, j, j_stop = _share(2 * task, parts, a, a_count, b, b_count)
-    k, k_stop, m, m_stop = _share(2 * task + 1, parts, a, a_count, b, b_count)
-    slot = 0
-    while i < i_stop and j < j_stop and k < k_stop and m < m_stop:
-        i, j = _step(i, j, slot, a, b, a_slots, b_slots)
-        k, m = _step(k, m, slot, a, b, a_slots, b_slots)
-        slot += 1
-    counts[2 * task] = _finish(i, i_stop, j, j_stop, slot, a, b, a_slots, b_slots)
-    counts[2 * task + 1] = _finish(k, k_stop, m, m_stop, slot, a, b, a_slots, b_slots)
+def _finish(at: tuple[int, int], stop: tuple[int, int], sets: _Sets, sources: Any, slot: int) -> int:
+    while at[0] < stop[0] and at[1] < stop[1]:
+        at, slot = _step(at[0], at[1], sets, sources, slot), slot + 1
+    source, rest = _FIRST if at[0] < stop[0] else _SECOND, stop[0] - at[0] + stop[1] - at[1]
+    for later in range(slot, slot + rest):
+        sources[later] = source
+    return slot + rest
 
 
 @helper
-def _settle(
-    first: int, last: int, start: int, slots: Any, dims: int, coords: Any, count: int, out: Any, total: int
-) -> None:
-    for entry in range(first, last):
-        slots[entry] += start
-    for dim in range(dims):
-        line, target = coords + dim * count, out + dim * total
-        for entry in range(first, last):
-            target[slots[entry]] = line[entry]
+def _room(at: tuple[int, int], stop: tuple[int, int]) -> int:
+    return min(stop[0] - at[0], stop[1] - at[1])
 
 
-def _unite(
-    part: int, parts: int, a: Any, a_count: int, b: Any, b_count: int, a_slots: Any, b_slots: Any, starts: Any,
-    dims: int, a_coords: Any, b_coords: Any, out: Any,
-) -> None:  # fmt: skip
-    i, a_stop, j, b_stop = _share(part, parts, a, a_count, b, b_count)
-    _settle(i, a_stop, starts[part], a_slots, dims, a_coords, a_count, out, starts[parts])
-    _settle(j, b_stop, starts[part], b_slots, dims, b_coords, b_count, out, starts[parts])
+def _merge(task: int, tasks: int, sets: _Sets, streams: _Streams) -> None:
+    first = _STREAMS * task
+    for stream in range(first, first + _STREAMS + 1):  # the next task writes the same numbers to the last
+        streams.firsts[stream], streams.seconds[stream] = _start(stream, _STREAMS * tasks, sets)
+    i, j = streams.firsts + first, streams.seconds + first
+    p, q, r, s, end = (i[0], j[0]), (i[1], j[1]), (i[2], j[2]), (i[3], j[3]), (i[4], j[4])
+    stops, slot, sources = (q, r, s, end), 0, streams.sources
+    bytes_ = sources + (p[0] + p[1]), sources + (q[0] + q[1]), sources + (r[0] + r[1]), sources + (s[0] + s[1])
+    while (steps := min(_room(p, stops[0]), _room(q, stops[1]), _room(r, stops[2]), _room(s, stops[3]))) > 0:
+        for at in range(slot, slot + steps):
+            p, q = _step(p[0], p[1], sets, bytes_[0], at), _step(q[0], q[1], sets, bytes_[1], at)
+            r, s = _step(r[0], r[1], sets, bytes_[2], at), _step(s[0], s[1], sets, bytes_[3], at)
+        slot += steps
+    for stream in range(_STREAMS):
+        streams.slots[first + stream + 1] = _finish((p, q, r, s)[stream], stops[stream], sets, bytes_[stream], slot)
 
 
-_merge_kernel, _unite_kernel = Kernel(_merge), Kernel(_unite)
+class _Lines(NamedTuple):
+    """`count` lines of each set and of the union, `width` numbers to an entry. `sign` 0 takes a number from either."""
+
+    count: Any  # type: ignore[assignment]
+    width: Any
+    sign: Any
+    zero: Any  # a vector of 16, where the processor can expand one
 
 
-def merge(a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The union of two sets of coordinates with the increasing ids `a` and `b`, and where each one's lie in it."""
-    (dims, a_count), b_count = a_coords.shape, b_coords.shape[1]
-    if a_count < b_count:
-        coords, b_slots, a_slots = merge(b, a, b_coords, a_coords)
-        return coords, a_slots, b_slots
-    dtype, parts = index_dtype(a_count + b_count), 2 * task_count(4 * a_count)
-    slots, counts = (empty((a_count,), a, dtype), empty((b_count,), b, dtype)), words(parts)
-    _merge_kernel(parts // 2, parts, a, a_count, b, b_count, *slots, counts)
-    starts = words(itertools.accumulate(counts, initial=0))
-    out = empty((dims, starts[-1]), a_coords)
-    _unite_kernel(parts, parts, a, a_count, b, b_count, *slots, starts, dims, a_coords, b_coords, out)
-    return out, *slots
+@helper
+def _combine_vectors(zero: Any, sign: int, sources: Any, count: int, a: Any, b: Any, out: Any) -> tuple[int, int, int]:
+    if zero is None:
+        return 0, 0, 0
+    i = j = 0
+    for slot in range(0, count - 15, 16):
+        in_a, in_b = bits_of(sources + slot, _FIRST), bits_of(sources + slot, _SECOND)
+        right = load_expanded(b, j, in_b, zero)
+        left = load_expanded(a, i, in_a, zero if sign else right)
+        store(out, slot, left + right if sign > 0 else left - right if sign else left, 16)
+        i, j = i + count_bits(in_a), j + count_bits(in_b)
+    return i, j, count & -16
 
 
-def _place(
-    task: int, tasks: int, count: int, width: int, out: Any, slots: Any, nnz: int, values: Any,
-    other_slots: Any, other_nnz: int, other: Any, sign: int,
-) -> None:  # fmt: skip
-    first, last = share(task, tasks, count)
-    for element in range(first * width, last * width):
-        out[element] = 0
-    for entry in range(lower_bound(slots, nnz, first), lower_bound(slots, nnz, last)):
-        target, source = out + slots[entry] * width, values + entry * width
-        for column in range(width):
-            target[column] = source[column]
-    if other_slots is not None:
-        for entry in range(lower_bound(other_slots, other_nnz, first), lower_bound(other_slots, other_nnz, last)):
-            target, source = out + other_slots[entry] * width, other + entry * width
-            for column in range(width):
-                target[column] = target[column] + source[column] if sign > 0 else target[column] - source[column]
+def _combine(task: int, tasks: int, streams: _Streams, lines: _Lines, a: Any, b: Any, out: Any) -> None:
+    (firsts, seconds, slots, _), width, sign, last = streams, lines.width, lines.sign, _STREAMS * tasks
+    for stream in range(_STREAMS * task, _STREAMS * (task + 1)):
+        sources, count = streams.sources + (firsts[stream] + seconds[stream]), slots[stream + 1] - slots[stream]
+        for line in range(lines.count):
+            left = a + (line * firsts[last] + firsts[stream]) * width
+            right = b + (line * seconds[last] + seconds[stream]) * width
+            target = out + (line * slots[last] + slots[stream]) * width
+            i, j, done = _combine_vectors(lines.zero, sign, sources, count, left, right, target)
+            for slot in range(done, count):
+                in_a, in_b = sources[slot] & _FIRST, sources[slot] >> 1
+                # A set that lacks the entry is read at its start, which spares a branch.
+                own, other = left + i * width if in_a else a, right + j * width if in_b else b
+                for column in range(width):
+                    x, y = own[column], other[column]
+                    x, y = x if in_a else type(x)(0), y if in_b else type(y)(0)
+                    target[slot * width + column] = x + y if sign > 0 else x - y if sign else x if in_a else y
+                i, j = i + in_a, j + in_b
 
 
-_place_kernel = Kernel(_place)
+def _number(stream: int, streams: _Streams, a_slots: Any, b_slots: Any) -> None:
+    i, j, first = streams.firsts[stream], streams.seconds[stream], streams.slots[stream]
+    sources, a_stop, b_stop = streams.sources + (i + j - first), streams.firsts[stream + 1], streams.seconds[stream + 1]
+    for slot in range(first, streams.slots[stream + 1]):
+        if i < a_stop:
+            a_slots[i] = slot
+        if j < b_stop:
+            b_slots[j] = slot
+        i, j = i + (sources[slot] & _FIRST), j + (sources[slot] >> 1)
 
 
-def place(out: Tensor, slots: Tensor, values: Tensor, other: tuple[Tensor, Tensor, int] | None = None) -> None:
-    """Zeros, with `values` in the increasing rows `slots`; plus or minus the values of `other` in its own slots."""
-    count, nnz = out.shape[0], slots.shape[0]
-    width, tasks = out.numel() // count, task_count(out.numel() // 8 + values.numel())
-    rest = (None, 0, None, 0) if other is None else (other[0], other[0].shape[0], other[1], Static(other[2]))
-    _place_kernel(tasks, tasks, count, Static(1) if width == 1 else width, out, slots, nnz, values, *rest)
+_merge_kernel, _combine_kernel, _number_kernel = Kernel(_merge), Kernel(_combine), Kernel(_number)
+
+
+def _lines(count: int, width: int, sign: int, dtype: torch.dtype) -> _Lines:
+    expands = REGISTER_BYTES == 64 and width == 1 and dtype.itemsize >= 4 and not dtype.is_complex
+    zero = Tile(whole(dtype, 1).element, 16) if expands else None
+    return _Lines(count, Static(1) if width == 1 else width, Static(sign), zero)
+
+
+class _Sources(Union):
+    def __init__(self, streams: _Streams) -> None:
+        super().__init__()
+        self.streams, self.tasks = streams, len(streams.slots) // _STREAMS
+
+    def slots(self) -> tuple[Tensor, Tensor]:
+        firsts, seconds, slots, sources = self.streams
+        a_slots, b_slots = (empty((starts[-1],), sources, index_dtype(slots[-1])) for starts in (firsts, seconds))
+        _number_kernel(len(slots) - 1, self.streams, a_slots, b_slots)
+        return a_slots, b_slots
+
+    def add(self, a: Tensor, b: Tensor, sign: int, out: Tensor) -> None:
+        lines = _lines(1, out.numel() // out.shape[0], sign, out.dtype)
+        _combine_kernel(self.tasks, self.tasks, self.streams, lines, a, b, out)
+
+
+def merge(a: Tensor, b: Tensor, shape: Sequence[int]) -> tuple[Tensor, Union]:
+    """The union of two sets of increasing coordinates, neither of them empty, and how they lie in it."""
+    shifts = None
+    if len(shape) > 2 or a.dtype != torch.int32:
+        bits, *shifts = reversed([*itertools.accumulate((size - 1).bit_length() for size in reversed(shape))])
+        if bits > 63:
+            return reference.merge(a, b, shape)
+    sets = _Sets(columns(a), columns(b), None if shifts is None else words(shifts))
+    total = sets.a.nnz + sets.b.nnz
+    tasks = task_count(2 * total)
+    starts = _STREAMS * tasks + 1
+    streams = _Streams(words(starts), words(starts), words(starts), empty((total,), a, torch.uint8))
+    _merge_kernel(tasks, tasks, sets, streams)
+    streams.slots[:] = words(itertools.accumulate(streams.slots))
+    coords = empty((len(shape), streams.slots[-1]), a)
+    _combine_kernel(tasks, tasks, streams, _lines(len(shape), 1, 0, a.dtype), a, b, coords)
+    return coords, _Sources(streams)

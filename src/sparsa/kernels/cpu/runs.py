@@ -1,13 +1,13 @@
 """Reductions over rows of single numbers that lie side by side, a register of them at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import fold
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, task_count
+from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import (
     best_lane,
@@ -22,11 +22,20 @@ from sparsa.kernels.cpu.simd import (
     where_better,
 )
 from sparsa.kernels.cpu.tiles import one_register
+from sparsa.kernels.memory import accumulator
+from sparsa.kernels.records import Launch, Types
 
 
-def suits(rows: Rows, x: Tensor, shortest: int = 5) -> bool:
-    """Whether `x` holds a real number for each slot, in order, and rows are long enough to gain."""
-    return rows.cols is None and x.numel() == rows.nnz > shortest * rows.count and x.is_floating_point()
+class Goal(NamedTuple):
+    """Which extreme is sought, and the number that loses to every other."""
+
+    is_max: Any
+    worst: float
+
+
+def suits(rows: Rows, width: int, dtype: torch.dtype, shortest: int = 5) -> bool:
+    """Whether there is one real number for each slot, in order, and rows are long enough to gain."""
+    return rows.cols is None and width == 1 and rows.nnz > shortest * rows.count and dtype.is_floating_point
 
 
 @helper
@@ -48,17 +57,17 @@ def _best(slot: int, end: int, x: Any, run: Any, is_max: int, worst: Any) -> Any
     return best_lane(best, is_max)
 
 
-def _extreme(
-    task: int, tasks: int, count: int, indptr: Any, x: Any, out: Any, run: Any, is_max: int, worst: float
-) -> None:
-    first, stop = share_rows(task, tasks, indptr, count)
+def _extreme(task: int, tasks: int, rows: Compressed, run: Any, goal: Goal, x: Any, out: Any) -> None:
+    indptr, (is_max, worst) = rows.indptr, goal
+    first, stop = share_rows(task, tasks, indptr, rows.count)
     for row in range(first, stop):
         start, end = indptr[row], indptr[row + 1]
         store(out, row, _best(start, end, x, run, is_max, splat(worst, run)) if start < end else channel_zeros(run), 0)
 
 
-def _softmax(task: int, tasks: int, count: int, indptr: Any, scores: Any, out: Any, run: Any, lowest: float) -> None:
-    first, stop = share_rows(task, tasks, indptr, count)
+def _softmax(task: int, tasks: int, rows: Compressed, run: Any, lowest: float, scores: Any, out: Any) -> None:
+    indptr = rows.indptr
+    first, stop = share_rows(task, tasks, indptr, rows.count)
     one = splat(1, channel_zeros(run))
     for row in range(first, stop):
         start, end = indptr[row], indptr[row + 1]
@@ -83,13 +92,13 @@ def _softmax(task: int, tasks: int, count: int, indptr: Any, scores: Any, out: A
 _extreme_kernel, _softmax_kernel = Kernel(_extreme), Kernel(_softmax)
 
 
-def extreme(rows: Rows, x: Tensor, out: Tensor, is_max: bool) -> None:
+def extreme(rows: Rows, is_max: bool, types: Types) -> Launch:
     """The greatest or least number of each row, or 0."""
-    tasks, worst = task_count(rows.nnz + 16 * rows.count), -torch.inf if is_max else torch.inf
-    _extreme_kernel(tasks, tasks, rows.count, rows.indptr, x, out, one_register(x.dtype), Static(is_max), worst)
+    tasks, goal = task_count(rows.nnz + 16 * rows.count), Goal(Static(is_max), -torch.inf if is_max else torch.inf)
+    return _extreme_kernel.bind(tasks, tasks, compressed(rows), one_register(types.x), goal, types.x, types.out)
 
 
-def softmax(rows: Rows, scores: Tensor, out: Tensor) -> None:
+def softmax(rows: Rows, dtype: torch.dtype) -> Launch:
     """The softmax of each row."""
-    tasks, lowest = task_count(2 * rows.nnz + 32 * rows.count), torch.finfo(out.dtype).min
-    _softmax_kernel(tasks, tasks, rows.count, rows.indptr, scores, out, one_register(scores.dtype), lowest)
+    tasks, wide = task_count(2 * rows.nnz + 32 * rows.count), accumulator(dtype)
+    return _softmax_kernel.bind(tasks, tasks, compressed(rows), one_register(dtype), torch.finfo(wide).min, dtype, wide)

@@ -1,4 +1,4 @@
-"""Compiles kernels on first use, caches them on disk, and runs their tasks on torch's own threads.
+"""Launches kernels: packs their arguments, and shares their tasks among torch's own threads.
 
 A kernel is a serial function of a task number and its arguments. Tasks write to separate places, so the result does
 not depend on which thread takes which. Numba's threading layer is never started: it compiles several times slower,
@@ -7,8 +7,10 @@ overwrites torch's thread count, and does not survive a fork.
 
 import array
 import ctypes
+import itertools
 import struct
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +18,18 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import cache_name, compiled, helper
 from sparsa.kernels.cpu.pointers import I64, Pointer
 from sparsa.kernels.cpu.simd import Tile, Vector
 from sparsa.kernels.cpu.threads import run_on_threads, thread_count
+from sparsa.kernels.records import Launch
+from sparsa.torch_internals import require_data
 
 TASK_WORK = 1 << 15  # elements in a task: about what it costs to wake a thread
 WORKER = "worker"  # as an argument, this becomes the number of the thread, to index scratch memory by
 _HEADER = 4  # words before the arguments: threads arrived, threads, tasks, and where the counters start
-_LINE = array.array("q", [0] * 8)  # each thread's counter gets a cache line
+_LINE = 64  # bytes; each thread's counter gets a cache line
 
 
 class Static(NamedTuple):
@@ -36,10 +41,21 @@ class Static(NamedTuple):
 class _Code(NamedTuple):
     owner: Any
     address: int
-    run_here: Callable[[int], None]
+    run_here: Callable[[bytes], None]
 
 
-_NOT_TENSORS = frozenset([Tile, Static, str, float, array.array, torch.dtype])
+class Compressed(NamedTuple):
+    """`Rows` as a kernel takes it."""
+
+    count: int  # type: ignore[assignment]
+    indptr: Any
+    cols: Any
+    order: Any
+
+
+def compressed(rows: Rows) -> Compressed:
+    """The arrays of `rows`, for a kernel."""
+    return Compressed(rows.count, rows.indptr, rows.cols, rows.order)
 
 
 def words(numbers: Iterable[int] | int) -> array.array:
@@ -95,22 +111,27 @@ def _unpack(typing: Any, words: Any, worker: Any, name: Any) -> Any:
     result = types.Tuple([_numba_type(kind) for kind in kinds])
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values, position = [], _HEADER
-        for kind, numba_type in zip(kinds, result):
+        positions = itertools.count(_HEADER)
+
+        def argument(kind: Any) -> Any:
+            numba_type = _numba_type(kind)
+            if type(kind) is tuple:
+                return context.make_tuple(builder, numba_type, [argument(field) for field in kind[1:]])
             if kind in (int, float) or isinstance(kind, torch.dtype):
-                word = builder.gep(args[0], [I64(position)])
-                values.append(builder.load(builder.bitcast(word, context.get_value_type(numba_type).as_pointer())))
-                position += 1
-            elif isinstance(kind, Static):
-                values.append(I64(int(kind.value)))
-            else:
-                values.append(args[1] if kind == WORKER else context.get_constant_null(numba_type))
-        return context.make_tuple(builder, result, values)
+                word = builder.gep(args[0], [I64(next(positions))])
+                return builder.load(builder.bitcast(word, context.get_value_type(numba_type).as_pointer()))
+            if isinstance(kind, Static):
+                return I64(int(kind.value))
+            return args[1] if kind == WORKER else context.get_constant_null(numba_type)
+
+        return context.make_tuple(builder, result, [argument(kind) for kind in kinds])
 
     return result(words, types.int64, name), generate
 
 
 def _numba_type(kind: Any) -> types.Type:
+    if type(kind) is tuple:
+        return types.NamedTuple([_numba_type(field) for field in kind[1:]], kind[0])
     if isinstance(kind, torch.dtype):
         return Pointer(str(kind).removeprefix("torch."))
     if isinstance(kind, Tile):
@@ -142,11 +163,42 @@ def _compile(body: Callable, kinds: tuple) -> Any:
     return compiled(run, name)
 
 
+def _encode(arguments: tuple, block: list[int], late: list[int]) -> list[Any]:
+    """Append the arguments' words to `block`, and give what the compiler must know of each."""
+    kinds = list(arguments)
+    for position, argument in enumerate(arguments):
+        kind = type(argument)
+        if kind is int:
+            kinds[position] = int
+            block.append(argument)
+        elif kind is Static or kind is Tile or kind is str or argument is None:
+            continue
+        elif kind is torch.dtype:
+            late.append(len(block))
+        elif kind is array.array:
+            kinds[position] = torch.int64
+            block.append(argument.buffer_info()[0])
+        elif kind is float:
+            kinds[position] = float
+            block += struct.unpack("q", struct.pack("d", argument))
+        elif isinstance(argument, tuple):
+            kinds[position] = (kind, *_encode(argument, block, late))
+        else:
+            if kind is not Tensor:
+                require_data(argument)
+            kinds[position] = argument.dtype
+            block.append(argument.data_ptr())
+    return kinds
+
+
+_address = Tensor.data_ptr
+
+
 class Kernel:
     """A function `body(task, *arguments)`, to be launched as `Kernel(body)(tasks, *arguments)`.
 
-    Contiguous tensors and `words` arrive as pointers, and numbers as they are. `None`, `Tile` and `Static` are
-    compiled in.
+    Contiguous tensors and `words` arrive as pointers, numbers as they are, and named tuples of any of these as named
+    tuples. `None`, `Tile` and `Static` are compiled in.
     """
 
     def __init__(self, body: Callable) -> None:
@@ -154,53 +206,35 @@ class Kernel:
         self.compiled: dict[tuple, _Code] = {}
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        _run(*self._encode(tasks, arguments))
+        block = [0, threads := 1 if tasks < 2 else thread_count(tasks), tasks, 0]
+        signature = tuple(_encode(arguments, block, []))
+        code, block[3] = self.compiled.get(signature) or self._build(signature), len(block)
+        packed = struct.pack(f"{len(block)}q{threads * _LINE}x", *block)
+        if threads == 1:
+            code.run_here(packed)
+        else:
+            run_on_threads(code.address, packed, threads)
 
-    def bind(self, tasks: int, *arguments: Any) -> Callable[..., None]:
-        """A launch to repeat. A dtype among the arguments stands for a tensor that each call supplies."""
-        code, template = self._encode(tasks, arguments)
-        passed = [argument for argument in arguments if not (argument is None or isinstance(argument, (tuple, str)))]
-        places = [place for place, argument in enumerate(passed, _HEADER) if isinstance(argument, torch.dtype)]
+    def bind(self, tasks: int, *arguments: Any) -> Launch:
+        """A launch to repeat. Each dtype among the last arguments stands for a tensor that the caller supplies."""
+        block, late = [0, 1, tasks, 0], list[int]()
+        signature = tuple(_encode(arguments, block, late))
+        assert late[0] == len(block), "a word follows the tensors that each launch supplies"
+        code, block[3] = self.compiled.get(signature) or self._build(signature), len(block) + len(late)
+        head, run_here = struct.pack(f"{len(block)}q", *block), code.run_here
+        pack = partial(struct.Struct(f"{len(head)}s{len(late)}q{_LINE}x").pack, head)
 
-        def launch(*tensors: Tensor, alive: Any = arguments) -> None:
-            block = template[:]
-            for place, tensor in zip(places, tensors):
-                block[place] = tensor.data_ptr()
-            _run(code, block)
+        def launch(*tensors: Tensor, alive: tuple = arguments) -> None:
+            if 0 in (addresses := [*map(_address, tensors)]):
+                raise ValueError("an operand has no memory: was its storage resized or freed?")
+            if tasks < 2 or (threads := thread_count(tasks)) == 1:
+                return run_here(pack(*addresses))
+            layout = f"2q{len(head) - 16}s{len(late)}q{threads * _LINE}x"
+            return run_on_threads(code.address, struct.pack(layout, 0, threads, head[16:], *addresses), threads)
 
         return launch
 
-    def _encode(self, tasks: int, arguments: tuple) -> tuple[_Code, array.array]:
-        kinds, block = list(arguments), [0, 1, tasks, 0]
-        for position, argument in enumerate(arguments):
-            kind = type(argument)
-            if kind is int:
-                kinds[position] = int
-                block.append(argument)
-            elif kind is Tensor or (kind not in _NOT_TENSORS and argument is not None):
-                kinds[position] = argument.dtype
-                block.append(argument.data_ptr())
-            elif kind is array.array:
-                kinds[position] = torch.int64
-                block.append(argument.buffer_info()[0])
-            elif kind is float:
-                kinds[position] = float
-                block += struct.unpack("q", struct.pack("d", argument))
-            elif kind is torch.dtype:
-                block.append(0)
-        block[3], signature = len(block), tuple(kinds)
-        code = self.compiled.get(signature)
-        if code is None:
-            function = _compile(self.body, signature)
-            code = _Code(function, function.address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.address))
-            code = self.compiled.setdefault(signature, code)
-        return code, array.array("q", block)
-
-
-def _run(code: _Code, block: array.array) -> None:
-    block[1] = threads = thread_count(block[2])
-    block += _LINE * threads
-    if threads == 1:
-        code.run_here(block.buffer_info()[0])
-    else:
-        run_on_threads(code.address, block.buffer_info()[0], threads)
+    def _build(self, signature: tuple) -> _Code:
+        function = _compile(self.body, signature)
+        code = _Code(function, function.address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.address))
+        return self.compiled.setdefault(signature, code)

@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from sparsa.kernels.compressed import Pieces, Rows, cut
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import prefetch, stack_zeros
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share_rows, words
+from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, share_rows, words
 from sparsa.kernels.memory import empty
 
 CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense product
@@ -40,8 +39,8 @@ class Schedule(NamedTuple):
 
     windows: int
     bounds: Any
-    visits: Tensor
-    reads_ahead: Static
+    visits: Any
+    reads_ahead: Any
 
 
 def _schedule(rows: Rows) -> Schedule:
@@ -62,11 +61,11 @@ def pieces_of(rows: Rows) -> Pieces:
 
 
 @helper
-def read_ahead(cursor: int, length: int, cols: Any, order: Any, values: Any, channels: int) -> int:
+def read_ahead(cursor: int, length: int, rows: Compressed, values: Any, channels: int) -> int:
     """The processor cannot foresee the order of the visits, so each asks for as many slots of the next window."""
     for slot in range(cursor, cursor + length, 16):
-        prefetch(cols, slot)
-        prefetch(order, slot)
-        if order is None:
+        prefetch(rows.cols, slot)
+        prefetch(rows.order, slot)
+        if rows.order is None:
             prefetch(values, slot * channels)
     return cursor + length

@@ -1,23 +1,25 @@
 """Sums, extremes and softmax over groups of entries."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu import runs
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.pointers import advance, through
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, share_rows, task_count
-from sparsa.kernels.cpu.schedule import CHUNK, schedule
+from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share, share_rows, task_count
+from sparsa.kernels.cpu.schedule import CHUNK, Schedule, schedule
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
-from sparsa.kernels.cpu.tiles import locate, tiling
-from sparsa.kernels.memory import empty
+from sparsa.kernels.cpu.spmm import Terms
+from sparsa.kernels.cpu.tiles import Tiling, locate, tiling
+from sparsa.kernels.memory import accumulator, allocator
+from sparsa.kernels.records import Launch, Types
 
 
-def _scatter_add(part: int, parts: int, nnz: int, ids: Any, values: Any, count: int, sums: Any) -> None:
+def _scatter_add(part: int, parts: int, nnz: int, ids: Any, count: int, values: Any, sums: Any) -> None:
     first, last = share(part, parts, nnz)
     mine = sums + part * count
     for row in range(count):
@@ -26,16 +28,15 @@ def _scatter_add(part: int, parts: int, nnz: int, ids: Any, values: Any, count: 
         mine[ids[entry]] += values[entry]
 
 
-def _add_parts(task: int, tasks: int, count: int, parts: int, sums: Any, out: Any) -> None:
-    first, last = share(task, tasks, count)
+def _add_parts(_: int, count: int, parts: int, sums: Any, out: Any) -> None:
     for part in range(1, parts):
-        for row in range(first, last):
+        for row in range(count):
             sums[row] += sums[part * count + row]
-    for row in range(first, last):
+    for row in range(count):
         out[row] = sums[row]
 
 
-def _sum_sorted(task: int, tasks: int, nnz: int, ids: Any, values: Any, count: int, out: Any) -> None:
+def _sum_sorted(task: int, tasks: int, nnz: int, ids: Any, count: int, values: Any, out: Any) -> None:
     first, last = share(task, tasks, count)
     for row in range(first, last):
         out[row] = 0
@@ -48,75 +49,80 @@ def _sum_sorted(task: int, tasks: int, nnz: int, ids: Any, values: Any, count: i
 _scatter_kernel, _parts_kernel, _sorted_kernel = Kernel(_scatter_add), Kernel(_add_parts), Kernel(_sum_sorted)
 
 
-def sum_sorted(ids: Tensor, values: Tensor, out: Tensor) -> None:
-    """`scatter_add` for sorted ids. It suits groups of one or two."""
-    tasks = task_count(2 * values.numel())
-    _sorted_kernel(tasks, tasks, values.numel(), ids, values, out.numel(), out)
-
-
-def scatter_add(ids: Tensor, values: Tensor, out: Tensor) -> None:
-    """`out[i] = Σ values[e]` where `ids[e] == i`, for real numbers. It needs no plan, and sums in double precision."""
-    nnz, count = values.numel(), out.numel()
+def sum_by_id(ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype) -> Launch:
+    """`out[i] = Σ values[e]` where `ids[e] == i`, in double precision. Sorted ids should come in ones and twos."""
+    nnz = ids.shape[0]
+    if is_sorted:
+        return _sorted_kernel.bind(tasks := task_count(2 * nnz), tasks, nnz, ids, count, dtype, dtype)
     parts = 1 << min(task_count(nnz), nnz // (4 * count) + 1, 8).bit_length() - 1  # never the thread count
-    sums, tasks = empty((parts, count), out, torch.float64), task_count(parts * count)
-    _scatter_kernel(parts, parts, nnz, ids, values, count, sums)
-    _parts_kernel(tasks, tasks, count, parts, sums, out)
+    scatter = _scatter_kernel.bind(parts, parts, nnz, ids, count, dtype, torch.float64)
+    add_parts = _parts_kernel.bind(1, count, parts, torch.float64, dtype)
+    scratch = allocator((parts, count), ids, torch.float64)
+
+    def launch(values: Tensor, out: Tensor) -> None:
+        scatter(values, sums := scratch())
+        add_parts(sums, out)
+
+    return launch
 
 
 @helper
-def _term(slot: int, cols: Any, order: Any, values: Any, x: Any, stride: int, zero: Any, count: int) -> Any:
-    row = load(x, through(cols, slot) * stride, zero, count)
+def _scaled(row: Any, values: Any, at: int) -> Any:
     if values is None:
         return row
-    return spread(load(values, through(order, slot), channel_zeros(zero), 0), zero) * row
+    return spread(load(values, at, channel_zeros(row), 0), row) * row
+
+
+@helper
+def _term(slot: int, terms: Terms, zero: Any) -> Any:
+    row = load(terms.x, through(terms.rows.cols, slot) * terms.stride, zero, terms.count)
+    return _scaled(row, terms.values, through(terms.rows.order, slot))
+
+
+class _Operands(NamedTuple):
+    values: Any
+    x: Any
+    out: Any
+    winners: Any
 
 
 def _extreme(
-    task: int, windows: int, bounds: Any, visits: Any, _: int, indptr: Any, cols: Any, order: Any, is_max: int,
-    zero: Any, no_entry: Any, width: int, tiles: int, last: int, values: Any, x: Any, out: Any, winners: Any,
-) -> None:  # fmt: skip
-    window, (_, offset, count) = task % windows, locate(task // windows, tiles, last, width, size(zero))
-    operands = cols, order, values, x + offset, width, zero, count
-    for visit in range(bounds[window], bounds[window + 1]):
-        row = visits[visit]
-        start, end, best, winner = indptr[row], indptr[row + 1], zero, splat(-1, no_entry)
+    task: int, order: Schedule, rows: Compressed, shape: Tiling, is_max: int, no_entry: Any, given: _Operands
+) -> None:
+    zero, _, width, tiles, last = shape
+    window, (_, offset, count) = task % order.windows, locate(task // order.windows, tiles, last, width, size(zero))
+    terms = Terms(rows, given.values, 1, given.x + offset, width, count)
+    for visit in range(order.bounds[window], order.bounds[window + 1]):
+        row = order.visits[visit]
+        start, end, best, winner = rows.indptr[row], rows.indptr[row + 1], zero, splat(-1, no_entry)
         if start < end:
-            best, winner = _term(start, *operands), splat(through(order, start), no_entry)
+            best, winner = _term(start, terms, zero), splat(through(rows.order, start), no_entry)
         for slot in range(start + 1, end):
-            term, entry = _term(slot, *operands), splat(through(order, slot), no_entry)
+            term, entry = _term(slot, terms, zero), splat(through(rows.order, slot), no_entry)
             winner = where_better(term, best, is_max, entry, winner)
             best = where_better(term, best, is_max, term, best)
-        store(out, row * width + offset, best, count)
-        store(advance(winners, offset), row * width, winner, count)
+        store(given.out, row * width + offset, best, count)
+        store(advance(given.winners, offset), row * width, winner, count)
 
 
 _extreme_kernel = Kernel(_extreme)
 
 
-def _plan_extreme(rows: Rows, width: int, is_max: bool, *dtypes: Any) -> Callable[..., None]:
-    (tile, _, _, tiles, last), visits = tiling(dtypes[1], width, most=4), schedule(rows)
-    entries = Tile("int32" if rows.indptr.dtype == torch.int32 else "int64", *tile[1:])
-    return _extreme_kernel.bind(
-        visits.windows * tiles, *visits, rows.indptr, rows.cols, rows.order, Static(is_max), tile, entries,
-        width, tiles, last, *dtypes,
-    )  # fmt: skip
-
-
-def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None, is_max: bool) -> None:
+def extreme(rows: Rows, width: int, is_max: bool, types: Types) -> Launch:
     """The greatest or least `values[e] * x[col(e)]` of each row, and the first entry that gives it, or -1."""
-    if values is None and winners is None and runs.suits(rows, x):
-        return runs.extreme(rows, x, out, is_max)
-    tensors = values, x, out, winners
-    launch = rows.kept(
-        _plan_extreme, out.numel() // rows.count, is_max, *[t if t is None else t.dtype for t in tensors]
+    if types.values is None and types.winners is None and runs.suits(rows, width, types.x):
+        return runs.extreme(rows, is_max, types)
+    shape, order = tiling(types.x, width, most=4), schedule(rows)
+    entries = Tile("int32" if rows.indptr.dtype == torch.int32 else "int64", *shape.tile[1:])
+    return _extreme_kernel.bind(
+        order.windows * shape.tiles, order, compressed(rows), shape, Static(is_max), entries, _Operands(*types)
     )
-    launch(*[tensor for tensor in tensors if tensor is not None])
 
 
 @helper
-def normalise(scores: Any, stride: int, order: Any, start: int, end: int, top: Any, zero: Any, count: int) -> None:
+def normalise(scores: Any, stride: int, order: Any, start: int, end: int, top: Any, count: int) -> None:
     """Replace the scores of the slots `start:end`, whose greatest is `top`, by their softmax."""
-    total = zero
+    total = zero = splat(0, top)
     for chunk in range(start, end, CHUNK):
         part = zero
         for slot in range(chunk, min(chunk + CHUNK, end)):
@@ -127,40 +133,31 @@ def normalise(scores: Any, stride: int, order: Any, start: int, end: int, top: A
     one = splat(1, zero)
     scale = one / where_better(total, one, True, total, one)  # under one only if every score is -inf
     for slot in range(start, end):
-        store(
-            scores,
-            through(order, slot) * stride,
-            load(scores, through(order, slot) * stride, zero, count) * scale,
-            count,
-        )
+        at = through(order, slot) * stride
+        store(scores, at, load(scores, at, zero, count) * scale, count)
 
 
-def _softmax(
-    task: int, tasks: int, row_count: int, indptr: Any, order: Any, scores: Any, out: Any, lowest: float,
-    zero: Any, width: int,
-) -> None:  # fmt: skip
-    first, stop = share_rows(task, tasks, indptr, row_count)
+def _softmax(task: int, tasks: int, rows: Compressed, shape: Tiling, lowest: float, scores: Any, out: Any) -> None:
+    zero, width = shape.tile, shape.width
+    first, stop = share_rows(task, tasks, rows.indptr, rows.count)
     for offset in range(0, width, size(zero)):
         count = min(size(zero), width - offset)
         for row in range(first, stop):
-            start, end, top = indptr[row], indptr[row + 1], splat(lowest, zero)
+            start, end, top = rows.indptr[row], rows.indptr[row + 1], splat(lowest, zero)
             for slot in range(start, end):
-                at = through(order, slot) * width + offset
+                at = through(rows.order, slot) * width + offset
                 score = load(scores, at, zero, count)
                 store(out, at, score, count)
                 top = where_better(score, top, True, score, top)
-            normalise(out + offset, width, order, start, end, top, zero, count)
+            normalise(out + offset, width, rows.order, start, end, top, count)
 
 
 _softmax_kernel = Kernel(_softmax)
 
 
-def softmax(rows: Rows, scores: Tensor, out: Tensor) -> None:
+def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
     """The softmax of each row's scores, for each channel. `out` has the accumulator type."""
-    if runs.suits(rows, scores, shortest=2):
-        return runs.softmax(rows, scores, out)
-    width = scores.numel() // rows.nnz
-    tile, tasks = tiling(scores.dtype, width, most=1).tile, task_count(scores.numel() * 8)
-    _softmax_kernel(
-        tasks, tasks, rows.count, rows.indptr, rows.order, scores, out, torch.finfo(out.dtype).min, tile, width
-    )
+    if runs.suits(rows, width, dtype, shortest=2):
+        return runs.softmax(rows, dtype)
+    shape, tasks, wide = tiling(dtype, width, most=1), task_count(8 * rows.nnz * width), accumulator(dtype)
+    return _softmax_kernel.bind(tasks, tasks, compressed(rows), shape, torch.finfo(wide).min, dtype, wide)

@@ -222,7 +222,7 @@ def _define_operator(symbol: Callable, function: Callable[..., ir.Value]) -> Non
 
 
 _define_operator(operator.add, add_registers)
-_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.sub, lambda builder, a, b: builder.sub(a, b) if _is_integer(a) else builder.fsub(a, b))
 _define_operator(operator.mul, lambda builder, a, b: builder.mul(a, b) if _is_integer(a) else builder.fmul(a, b))
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
@@ -327,6 +327,34 @@ def bits_within(typing: Any, pointer: Any, low: Any, length: Any) -> Any:
         return builder.bitcast(builder.icmp_unsigned("<", ranks, length), I64)
 
     return types.int64(pointer, types.int64, types.int64), generate
+
+
+@intrinsic
+def bits_of(typing: Any, flags: Any, bit: Any) -> Any:
+    """A word with a bit for each of 16 bytes, set if the byte has `bit`."""
+    row = ir.VectorType(flags.stored, 16)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        loaded = builder.load(builder.bitcast(args[0], row.as_pointer()), align=1)
+        chosen = builder.and_(loaded, _broadcast(builder, builder.trunc(args[1], flags.stored), 16))
+        return builder.zext(builder.bitcast(builder.icmp_signed("!=", chosen, row(None)), ir.IntType(16)), I64)
+
+    return types.int64(flags, types.int64), generate
+
+
+@intrinsic
+def load_expanded(typing: Any, pointer: Any, offset: Any, bits: Any, rest: Any) -> Any:
+    """Consecutive real numbers in those of 16 lanes that `bits` has set, and the lanes of `rest` in the others."""
+    stored = ir.VectorType(pointer.stored, 16)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask = builder.bitcast(builder.trunc(args[2], ir.IntType(16)), ir.VectorType(ir.IntType(1), 16))
+        others = pointer.narrow(builder, *rest.split(builder, args[3]))
+        name = "llvm.masked.expandload." + _suffix(stored)
+        loaded = call(builder, name, stored, pointer.at(builder, *args[:2]), mask, others)
+        return rest.join(builder, [pointer.widen(builder, loaded)])
+
+    return rest(pointer, types.int64, types.int64, rest), generate
 
 
 @intrinsic

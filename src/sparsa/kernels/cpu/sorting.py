@@ -9,9 +9,10 @@ from torch import Tensor
 
 from sparsa.kernels import reference
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import linear, lower_bound, ordering
 from sparsa.kernels.cpu.pointers import stack_zeros
-from sparsa.kernels.cpu.runtime import Kernel, Static, helper, share, share_rows, task_count, words
+from sparsa.kernels.cpu.runtime import Kernel, Static, share, share_rows, task_count, words
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.records import UNSORTED, Sorted

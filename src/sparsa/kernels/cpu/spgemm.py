@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Matrix, Rows
+from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
-from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, helper, share_rows, task_count
+from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import fma, load, size, store
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import locate, tiling
+from sparsa.kernels.keeping import cache
 from sparsa.kernels.memory import empty, index_dtype, zeros
 
 
@@ -222,7 +224,7 @@ def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) 
     """The values of `a @ b` at the entries of `c`, by channel. A complete `c` holds every entry of the product."""
     a_values, b_values, out = operands
     a_rows, b_rows, c_rows = a.rows(), b.rows(), c.rows()
-    work = c_rows.kept_with((a_rows, b_rows), _choose, is_complete)
+    work = cache.get((a_rows, b_rows, c_rows), (_choose, is_complete), _choose, c_rows, a_rows, b_rows, is_complete)
     if work is not None:
         _accumulate_rows(a_rows, b_rows, c_rows, operands, work, not is_complete)
     else:

@@ -3,8 +3,29 @@
 from sparsa.kernels.gpu.attention import attention, attention_backward
 from sparsa.kernels.gpu.block_attention import block_attention, block_attention_backward, fuses_blocks
 from sparsa.kernels.gpu.blocks import block_sampled, block_spmm
-from sparsa.kernels.gpu.sampled import sampled
-from sparsa.kernels.gpu.segments import extreme, softmax
+from sparsa.kernels.gpu.bound import extreme, sampled, softmax, spmm
 from sparsa.kernels.gpu.spgemm import spgemm
-from sparsa.kernels.gpu.spmm import spmm
-from sparsa.kernels.reference import contiguous, count_nonzero, interleaves, move, nonzero
+from sparsa.kernels.reference import (
+    contiguous,
+    copy_checked,
+    count_nonzero,
+    expand_ranges,
+    fill_ranges,
+    group,
+    interleaves,
+    known_ordering,
+    linear,
+    merge,
+    move,
+    narrow,
+    nonzero,
+    ordering,
+    pick,
+    place,
+    product_pattern,
+    shift_ranges,
+    sort,
+    spmm_and_sampled,
+    sum_by_id,
+    unravel,
+)

@@ -8,6 +8,7 @@ from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.gpu.runtime import kernel, launch, load_pieces, padded, split_grid, store_pieces, through, tiles
 from sparsa.kernels.gpu.schedule import Schedule, cut, longest_first
 from sparsa.kernels.gpu.spmm import sum_parts
+from sparsa.kernels.keeping import cache
 
 _SHORT_WALK = 64
 _ENOUGH_PIECES = 1 << 17  # to fill the largest card
@@ -71,7 +72,7 @@ def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) 
     """The values of `a @ b` at the entries of `c`, for each channel."""
     a_values, b_values, out = operands
     left, right, target = a.rows(), b.cols(), c.rows()
-    pieces, width = target.kept_with((left, right), walks), out.numel() // target.nnz
+    pieces, width = cache.get((target, left, right), walks, walks, target, left, right), out.numel() // target.nnz
     channels, scratch = padded(width, most=16), pieces.scratch(width, out)
     launch(
         _spgemm, tiles(pieces.count, 32) * tiles(width, channels), out.device,

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from sparsa.kernels.backends import backend
+from sparsa.kernels.backends import backend_name
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.forks import no_fork
 from sparsa.kernels.memory import empty, packed, require_fit
@@ -58,7 +58,7 @@ def _emitter(kernels: str) -> Emitter | None:
 
 def emitter(tensor: Tensor) -> Emitter | None:
     """What generates kernels for a tensor of real floating-point numbers, if anything does."""
-    return _emitter(backend(tensor).__name__)  # type: ignore[attr-defined]
+    return _emitter(f"sparsa.kernels.{backend_name(tensor)}")
 
 
 class Pass(NamedTuple):

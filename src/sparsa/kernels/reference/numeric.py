@@ -1,6 +1,7 @@
 """Products and reductions, in plain torch. Temporaries are bounded by working on chunks of entries."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.memory import accumulator
-from sparsa.kernels.records import Sizes
+from sparsa.kernels.records import Launch, Sizes, Types
 from sparsa.kernels.reference.structure import CHUNK_ELEMENTS, product_terms
 
 
@@ -51,8 +52,7 @@ def _by_channel(x: Tensor, sizes: Sizes) -> Tensor:
     return x.view(-1, sizes.width, sizes.channels).mT if sizes.trailing else x.view(-1, sizes.channels, sizes.width)
 
 
-def spmm(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-    """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`. No values means ones."""
+def _spmm(rows: Rows, sizes: Sizes, values: Tensor | None, x: Tensor, out: Tensor) -> None:
     x, out = _by_channel(x, sizes), _by_channel(out, sizes)
     sums = _sums_like(out)
     for owners, cols, entries in _chunks(rows, sizes.width * sizes.channels):
@@ -61,11 +61,47 @@ def spmm(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes
     out.copy_(sums)
 
 
-def sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor, sizes: Sizes) -> None:
-    """`out[e] = a[row(e)] · b[col(e)]`, for each channel."""
+def spmm(rows: Rows, sizes: Sizes, types: Types) -> Launch:
+    """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`, from `(values, x, out)`. No values means ones."""
+    return partial(_spmm, rows, sizes, None) if types.values is None else partial(_spmm, rows, sizes)
+
+
+def _sampled(rows: Rows, sizes: Sizes, a: Tensor, b: Tensor, out: Tensor) -> None:
     a, b = _by_channel(a, sizes), _by_channel(b, sizes)
     for owners, cols, entries in _chunks(rows, sizes.width * sizes.channels):
         out.view(rows.nnz, -1)[entries] = (_wide(a[owners]) * b[cols]).sum(-1).to(out.dtype)
+
+
+def sampled(rows: Rows, sizes: Sizes, types: Types) -> Launch:
+    """`out[e] = a[row(e)] · b[col(e)]` for each channel, from `(a, b, out)`."""
+    return partial(_sampled, rows, sizes)
+
+
+def spmm_and_sampled(rows: Rows, sizes: Sizes, dtype: torch.dtype) -> Launch | None:
+    """`spmm` of `(values, x)` and `sampled` of `(a, x)` in one pass, from `(values, x, a, out, dots)`; if that pays."""
+    return None
+
+
+def sum_by_id(ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype) -> Launch | None:
+    """`out[i] = Σ values[e]` where `ids[e] == i`, for single real numbers; if that beats grouping the entries."""
+    return None
+
+
+def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
+    """The softmax of each row's scores, for each channel, from `(scores, out)`. `out` has the accumulator type."""
+
+    def launch(scores: Tensor, out: Tensor) -> None:
+        scores, out, slots = (
+            scores.view(-1, width),
+            out.view(-1, width),
+            slice(None) if rows.order is None else rows.order,
+        )
+        _extreme(rows, True, None, scores, per_row := out.new_empty(rows.count, width))
+        out[slots] = (scores[slots] - per_row.clamp_(min=torch.finfo(out.dtype).min)[rows.row_of_slot()]).exp()
+        _spmm(rows, Sizes(width), None, out, per_row)
+        out[slots] = out[slots] / per_row.masked_fill_(per_row == 0, 1)[rows.row_of_slot()]
+
+    return launch
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -87,8 +123,14 @@ def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
         out[:, entries] = _matmul(a[:, owners], b[:, cols].mT).to(out.dtype)
 
 
-def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None, is_max: bool) -> None:
+def extreme(rows: Rows, width: int, is_max: bool, types: Types) -> Launch:
     """The greatest or least `values[e] * x[col(e)]` of each row, and the first entry that gives it, or -1."""
+    return partial(_extreme, rows, is_max, None) if types.values is None else partial(_extreme, rows, is_max)
+
+
+def _extreme(
+    rows: Rows, is_max: bool, values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None = None
+) -> None:
     out = out.view(rows.count, -1)
     x, numbers = x.view(-1, out.shape[1]), torch.arange(rows.nnz, device=x.device)
 

@@ -6,34 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.kernels.compressed import Rows
+from sparsa.kernels.compressed import Rows, Union
 from sparsa.kernels.memory import index_dtype, packed
-from sparsa.kernels.records import INCREASING, SORTED, UNSORTED, Sorted
+from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED, Launch, Sorted
 
 CHUNK_ELEMENTS = 1 << 22  # the size of temporaries that would otherwise grow with the work
 
 contiguous = packed
 
 
-def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> bool:
-    """Copy `indices` to `out`, and say whether all are inside `shape`."""
+def _least_step(coords: Tensor) -> Tensor:
+    """The sign of the least step from one column to the next, in lexicographic order."""
+    steps = coords.new_zeros(coords.shape[1] - 1)
+    for row in coords:
+        steps = torch.where(steps != 0, steps, row.diff())
+    return steps.min().sign()
+
+
+def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> int:
+    """Copy `indices` to `out`. Gives their `ordering`, or `OUTSIDE` unless all are inside `shape`."""
     out.copy_(indices)
-    if indices.numel():
-        lows, highs = torch.stack(torch.aminmax(indices, dim=1)).tolist()
-        if min(lows) < 0 or any(high >= size for high, size in zip(highs, shape)):
-            return False
-    return True
+    if not indices.numel():
+        return ordering(out)
+    step = _least_step(out) if out.shape[1] > 1 else out.new_ones(())
+    step, *bounds = torch.cat([step[None].long(), *torch.aminmax(indices.long(), dim=1)]).tolist()
+    is_inside = min(bounds) >= 0 and all(high < size for high, size in zip(bounds[len(shape) :], shape))
+    return SORTED + step if is_inside else OUTSIDE
 
 
 def ordering(coords: Tensor) -> int:
     """Whether the columns of `coords` are `UNSORTED`, `SORTED` or `INCREASING`."""
-    if coords.shape[1] < 2:
-        return INCREASING
-    steps = coords.new_zeros(coords.shape[1] - 1)
-    for row in coords:
-        steps = torch.where(steps != 0, steps, row.diff())
-    least = int(steps.min())
-    return INCREASING if least > 0 else SORTED if least == 0 else UNSORTED
+    return INCREASING if coords.shape[1] < 2 else SORTED + int(_least_step(coords))
+
+
+def known_ordering(coords: Tensor) -> int:
+    """`ordering`, or `UNSORTED` if finding out would mean waiting for a device."""
+    return ordering(coords) if coords.is_cpu or coords.shape[1] < 2 else UNSORTED
 
 
 def linear(coords: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -87,13 +95,26 @@ def sort(coords: Tensor, shape: Sequence[int]) -> Sorted:
     return Sorted(distinct, None if order is None else order.to(index_dtype(nnz)), ranks)
 
 
-def merge(a: Tensor, b: Tensor, a_coords: Tensor, b_coords: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The union of two sets of coordinates with the increasing ids `a` and `b`, and where each one's lie in it."""
-    union, slots = torch.cat([a, b]).unique(return_inverse=True)
-    a_slots, b_slots = slots.to(index_dtype(len(slots))).split([len(a), len(b)])
-    coords = a_coords.new_empty(len(a_coords), len(union))
-    coords[:, a_slots], coords[:, b_slots] = a_coords, b_coords.to(coords.dtype)
-    return coords, a_slots, b_slots
+class _Slots(Union):
+    def __init__(self, a_slots: Tensor, b_slots: Tensor) -> None:
+        super().__init__()
+        self._slots = a_slots, b_slots
+
+    def slots(self) -> tuple[Tensor, Tensor]:
+        return self._slots
+
+    def add(self, a: Tensor, b: Tensor, sign: int, out: Tensor) -> None:
+        out.zero_()[self._slots[0]] = a
+        out[self._slots[1]] = out[self._slots[1]].add_(b, alpha=sign)
+
+
+def merge(a: Tensor, b: Tensor, shape: Sequence[int]) -> tuple[Tensor, Union]:
+    """The union of two sets of increasing coordinates, neither of them empty, and how they lie in it."""
+    coords, order, ranks = sort(torch.cat([a, b], 1), shape)
+    count = a.shape[1] + b.shape[1]
+    ranks = torch.arange(count, dtype=index_dtype(count), device=a.device) if ranks is None else ranks
+    slots = ranks if order is None else torch.empty_like(ranks).index_put_((order,), ranks)
+    return coords, _Slots(*slots.split([a.shape[1], b.shape[1]]))
 
 
 def narrow(
@@ -112,31 +133,45 @@ def narrow(
     return torch.stack(ranks) if ranks else columns[:0], entries
 
 
-def pick(rows: Rows, wanted: Tensor, others: Tensor) -> tuple[Tensor, Tensor] | None:
+def pick(rows: Rows, wanted: Tensor, others: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor] | None:
     """The entries of the rows `wanted`, or `None` if one is out of range. Negative rows count from the end.
 
-    Gives each entry's place in `wanted` above its coordinates `others`, which are in slot order; and which it is.
+    Gives each entry's place in `wanted` above its coordinates `others`, which are in slot order; and its number in
+    `values`, or with no values which entry it is.
     """
     wanted = wanted.long()
     if ((wanted < -rows.count) | (wanted >= rows.count)).any():
         return None
     offsets = torch.cat([wanted.new_zeros(1), rows.lengths[wanted].cumsum(0)])
     owners, slots = expand_ranges(rows.indptr[:-1][wanted], offsets)
-    return torch.cat([owners[None], others[:, slots]]), slots if rows.order is None else rows.order[slots]
+    entries = slots if rows.order is None else rows.order[slots]
+    return torch.cat([owners[None], others[:, slots]]), entries if values is None else values[entries]
 
 
-def move(source: Tensor, origins: Tensor | None, out: Tensor, targets: Tensor | None, width: int) -> None:
+def move(origins: Tensor | None, targets: Tensor | None, width: int, dtype: torch.dtype) -> Launch:
     """`out[targets[n]] = source[origins[n]]` on rows of `width`. Targets are distinct; one side may be `None`."""
-    rows = source.view(-1, width)
-    out.view(-1, width)[slice(None) if targets is None else targets] = rows if origins is None else rows[origins]
+
+    def launch(source: Tensor, out: Tensor) -> None:
+        rows = source.view(-1, width)
+        out.view(-1, width)[slice(None) if targets is None else targets] = rows if origins is None else rows[origins]
+
+    return launch
 
 
-def expand_ranges(starts: Tensor | None, offsets: Tensor, owners: Tensor | None = None) -> tuple[Tensor, Any]:
-    """Lay ranges end to end, range `n` at `offsets[n]`: each slot's range, and its position if there are `starts`."""
-    found = torch.repeat_interleave(offsets.diff())
-    owners = found.to(index_dtype(len(offsets) - 1)) if owners is None else owners.copy_(found)
-    if starts is None:
-        return owners, None
+def place(slots: Tensor, count: int, width: int, dtype: torch.dtype) -> Launch:
+    """`count` rows of zeros, with the rows of `values` at the increasing `slots`."""
+    scatter = move(None, slots, width, dtype)
+    return lambda values, out: scatter(values, out.zero_())
+
+
+def fill_ranges(offsets: Tensor, owners: Tensor) -> None:
+    """`owners[offsets[n]:offsets[n + 1]] = n`."""
+    owners.copy_(torch.repeat_interleave(offsets.diff(), output_size=len(owners)))
+
+
+def expand_ranges(starts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Lay ranges end to end, range `n` at `offsets[n]`: each slot's range, and its position counted from `starts`."""
+    owners = torch.repeat_interleave(offsets.diff()).to(index_dtype(len(offsets) - 1))
     return owners, (torch.arange(len(owners), device=owners.device) + (starts - offsets[:-1])[owners]).to(starts.dtype)
 
 

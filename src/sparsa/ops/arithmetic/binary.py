@@ -11,20 +11,32 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import broadcast
-from sparsa.entries import Entries, check_dense, check_sparse, operation, wrap
-from sparsa.kernels.backends import backend
-from sparsa.kernels.memory import index_dtype
+from sparsa.entries import Entries, check_dense, check_sparse, wrap
+from sparsa.kernels.compressed import Union
 from sparsa.kernels.plans import take
 from sparsa.kernels.records import INCREASING
 from sparsa.ops.arithmetic.dense_at_entries import values_at
 from sparsa.ops.arithmetic.entrywise import check_keeps_zero, fills_in
 from sparsa.ops.convert.storage import alike, coalesce, to_dense, without_repeats
+from sparsa.ops.mapping import broadcasting
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import check_dense_result, promoted
+from sparsa.ops.operation import operation, prepared, serving
 from sparsa.ops.shape.dimensions import expand, with_shapes
-from sparsa.ops.structure import IndexMap, arange, index_map, numbered, selected, true_positions
-from sparsa.pattern import Pattern, key_of, trusted_pattern
-from sparsa.primitives import gather, merged_sum, segment_sum
+from sparsa.ops.structure import selected
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather, segment_sum
+from sparsa.primitives.indices import (
+    IndexMap,
+    arange,
+    index_map,
+    maps_into,
+    merge,
+    merged_sum,
+    numbered,
+    scattered,
+    true_positions,
+)
 from sparsa.torch_internals import untraced, unwrapped
 
 if TYPE_CHECKING:
@@ -35,31 +47,32 @@ _SIGNS: dict[Callable, int] = {operator.add: 1, operator.sub: -1}
 _LARGE_SUM = 1 << 22  # elements; a broadcast sum is dense throughout, so it is refused sooner than a product
 
 
-def _merged(a: Pattern, b: Pattern) -> tuple[Tensor, Tensor, Tensor]:
-    """The union of two coalesced patterns, and the places of their entries in it."""
-    columns = [pattern.columns().contiguous() for pattern in (a, b)]
-    *strides, count = key_of(range(len(a.grid)), a.grid, range(len(a.grid)))
-    if count >= 2**63:
-        distinct, (a_slots, b_slots) = numbered(columns, a.grid)
-        return distinct, a_slots, b_slots
-    kernels = backend(a.raw_coords)
-    return kernels.merge(*[kernels.linear(coords, strides, index_dtype(count)) for coords in columns], *columns)
+def _union(a: Pattern, b: Pattern) -> tuple[Pattern | int, Union]:
+    """The union of two coalesced patterns, or the number of the one that holds the other: a loop then makes no more."""
+    coords, union = merge(a.columns(), b.columns(), a.grid)
+    sizes = [a.nnz, b.nnz]
+    if coords.shape[1] in sizes:
+        return sizes.index(coords.shape[1]), union
+    return trusted_pattern(coords, a.grid, a.block, increasing=True), union
 
 
-def _union(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
-    coords, *slots = _merged(a, b)
-    a_slots, b_slots = (index_map(places, coords.shape[1], True, INCREASING) for places in slots)
+def _sorted_union(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
+    """The union of any two patterns, in one sort, and the places of their entries in it."""
+    coords, slots = numbered([a.columns(), b.columns()], a.grid)
+    a_slots, b_slots = (index_map(ids, coords.shape[1], distinct=p.is_increasing) for ids, p in zip(slots, (a, b)))
     return trusted_pattern(coords, a.grid, a.block, increasing=True), a_slots, b_slots
 
 
 def _intersection(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
-    union, a_slots, b_slots = _merged(a, b)
-    partners = a_slots.new_full((union.shape[1],), -1)
-    if b.nnz:
-        backend(partners).move(arange(b.nnz, partners).to(partners.dtype), None, partners, b_slots, 1)
-    partners = take(partners, a_slots)
-    shared = true_positions(partners >= 0)
-    return *selected(a, shared), index_map(take(partners, shared), b.nnz, distinct=True)
+    if not (a.nnz and b.nnz):
+        shared = in_b = arange(0, a.raw_coords)
+    else:
+        coords, union = merge(a.columns(), b.columns(), a.grid)
+        a_slots, b_slots = union.slots()
+        partners = a_slots.new_full((coords.shape[1],), -1)
+        partners = take(scattered(arange(b.nnz, partners).to(partners.dtype), b_slots, partners), a_slots)
+        in_b = take(partners, shared := true_positions(partners >= 0))
+    return *selected(a, shared), index_map(in_b, b.nnz, INCREASING)
 
 
 def _are_alike(A: SparseTensor, B: SparseTensor) -> bool:
@@ -85,12 +98,16 @@ def _of_one_shape(A: SparseTensor, B: SparseTensor) -> list[SparseTensor]:
 
 @untraced
 def _on_union(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
-    A, B = map(coalesce, _of_one_shape(A, B))
-    pattern, a_slots, b_slots = A.pattern.derive(_union, others=[B.pattern])
-    if function in _SIGNS and A._values.shape[1:] == B._values.shape[1:] and A.dtype != torch.bool:
-        return wrap(
-            pattern, merged_sum(A._values, B._values, a_slots.coords, b_slots.coords, a_slots.key, _SIGNS[function])
-        )
+    A, B = _of_one_shape(A, B)
+    if not (A._pattern.is_increasing and B._pattern.is_increasing and A.nnz and B.nnz):
+        pattern, a_slots, b_slots = A.pattern.derive(_sorted_union, others=[B.pattern])
+    else:
+        A, B = coalesce(A), coalesce(B)
+        found, union = A._pattern.derive(_union, others=[B._pattern])
+        pattern = (A, B)[found]._pattern if isinstance(found, int) else found
+        if function in _SIGNS and A._values.shape[1:] == B._values.shape[1:] and A.dtype != torch.bool:
+            return wrap(pattern, merged_sum(A._values, B._values, union, (A.nnz, B.nnz, pattern.nnz), _SIGNS[function]))
+        a_slots, b_slots = maps_into(union, pattern.nnz)
     return wrap(pattern, function(segment_sum(A.values, *a_slots), segment_sum(B.values, *b_slots)))
 
 
@@ -107,8 +124,8 @@ def _on_intersection(A: SparseTensor, B: SparseTensor, function: Callable) -> Sp
 @untraced
 def _on_first(A: SparseTensor, B: SparseTensor, function: Callable) -> SparseTensor:
     A, B = map(coalesce, _of_one_shape(A, B))
-    _, a_slots, b_slots = A.pattern.derive(_union, others=[B.pattern])
-    return wrap(A.pattern, function(A.values, gather(segment_sum(B.values, *b_slots), *a_slots)))
+    _, from_a, from_b = A.pattern.derive(_intersection, others=[B.pattern])
+    return wrap(A.pattern, function(A.values, segment_sum(gather(B.values, *from_b), *from_a)))
 
 
 def _combined(A: Any, B: Any, function: Callable, where: Callable = _on_union, is_linear: bool = False) -> SparseTensor:
@@ -120,19 +137,24 @@ def _combined(A: Any, B: Any, function: Callable, where: Callable = _on_union, i
     return wrap(A.pattern, function(A.values, B.values))
 
 
+def _prepare_scaling(A: SparseTensor, other: Tensor) -> tuple[tuple[int, ...] | None, tuple[int, ...]]:
+    """The shape that `A` must be expanded to, if any, and that of `other` in as many dimensions."""
+    check_dense(other, "the dense operand", A.device)
+    shape = broadcast(A.shape, other.shape)
+    return None if shape == tuple(A.shape) else shape, (*[1] * (len(shape) - other.ndim), *other.shape)
+
+
 def _on_entries(A: SparseTensor, other: Any, function: Callable, is_linear: bool = False) -> SparseTensor:
     """`function(value, other)` on each entry, for a number or a dense tensor."""
-    is_scalar = not isinstance(other, Tensor) or other.ndim == 0
-    if isinstance(other, Tensor) and not (is_scalar and other.is_cpu):
-        check_dense(other, "the dense operand", A.device)
     if not is_linear or A.dtype.itemsize == 1:  # repeats of the smallest types overflow before they are promoted
         A = without_repeats(A)
-    if is_scalar:
+    if not isinstance(other, Tensor) or other.ndim == 0:
+        if isinstance(other, Tensor) and not other.is_cpu:
+            check_dense(other, "the dense operand", A.device)
         return wrap(A.pattern, function(A.values, other))
-    shape = broadcast(A.shape, other.shape)
-    if shape != tuple(A.shape):
-        A = expand(A, shape)
-    return wrap(A.pattern, function(A.values, values_at(A.pattern, other[(None,) * (len(shape) - other.ndim)])))
+    shape, other_shape = prepared(_prepare_scaling, (), A, other)
+    A = A if shape is None else expand(A, shape)
+    return wrap(A._pattern, function(A._values, values_at(A._pattern, other, other_shape)))
 
 
 def _check_operands(a: Any, b: Any) -> None:
@@ -165,13 +187,13 @@ def _linear(a: Any, b: Any, function: Callable, symbol: str) -> Any:
     )
 
 
-@operation
+@operation(broadcasting(0, 0), [torch.add, Tensor.add])
 def add(a: Any, b: Any, *, alpha: float = 1) -> Any:
     """`a + alpha * b`: sparse for two sparse tensors, and dense beside a dense one."""
     return _linear(a, b if alpha == 1 else b * alpha, operator.add, "+")
 
 
-@operation
+@operation(broadcasting(0, 0), [torch.sub, Tensor.sub])
 def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
     """`a - alpha * b`: sparse for two sparse tensors, and dense beside a dense one."""
     if getattr(a, "dtype", None) == getattr(b, "dtype", None) == torch.bool:
@@ -179,7 +201,7 @@ def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
     return _linear(a, b if alpha == 1 else b * alpha, operator.sub, "-")
 
 
-@operation
+@operation(broadcasting(0, 0), [torch.mul, Tensor.mul])
 def mul(a: Any, b: Any) -> SparseTensor:
     """The product of each pair of elements. Scaling by a number or a dense tensor keeps the entries as they are."""
     _check_operands(a, b)
@@ -197,7 +219,7 @@ def _broadcast_product(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     return contract_sparse(A, labels[0], B, labels[1], tuple(range(len(shape))))
 
 
-@operation
+@operation(broadcasting(0, 0), [torch.div, Tensor.div])
 def div(a: Any, b: Any) -> SparseTensor:
     """`a / b` on the entries of `a`. Where `a` stores nothing the result is zero, whatever `b` is."""
     _check_operands(a, b)
@@ -217,11 +239,11 @@ def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor
     A, other = _sparse_first(a, b)
     ordered = function if A is a else lambda values, other: function(other, values)
     plain = untraced(unwrapped)(other) if isinstance(other, Tensor) else other
-    check_keeps_zero(what, lambda zero: ordered(zero, plain), A.values)
+    check_keeps_zero(what, lambda zero: ordered(zero, plain), A.values, plain)
     return _on_entries(A, other, ordered)
 
 
-@operation
+@operation(broadcasting(0, 0), [torch.pow, Tensor.pow])
 def pow(a: Any, b: Any) -> SparseTensor:
     """`a ** b` for positive exponents."""
     if isinstance(a, Entries) and isinstance(b, (int, float)) and b > 0:
@@ -234,7 +256,7 @@ def _define(name: str, function: Callable, doc: str) -> Callable[[Any, Any], Spa
         return _keeping_zero(a, b, function, name)
 
     binary.__name__, binary.__qualname__, binary.__doc__ = name, name, doc
-    return operation(binary)
+    return operation(broadcasting(0, 0), [getattr(torch, name), getattr(Tensor, name)])(binary)
 
 
 def _on_tensors(function: Callable) -> Callable:
@@ -243,7 +265,9 @@ def _on_tensors(function: Callable) -> Callable:
 
 maximum = _define("maximum", _on_tensors(torch.maximum), "The greater of each pair of elements.")
 minimum = _define("minimum", _on_tensors(torch.minimum), "The lesser of each pair of elements.")
-COMPARISONS = {
-    name: _define(name, getattr(operator, name), "A comparison, if it is false where nothing is stored.")
+eq, ne, lt, le, gt, ge = (
+    _define(name, getattr(operator, name), "A comparison, if it is false where nothing is stored.")
     for name in ("eq", "ne", "lt", "le", "gt", "ge")
-}
+)
+serving(Tensor.add_)(lambda x, A, **options: x.add_(to_dense(A), **options))
+serving(Tensor.sub_)(lambda x, A, **options: x.sub_(to_dense(A), **options))

@@ -3,41 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from sparsa.arguments import broadcast
-from sparsa.entries import Entries, check_dense, operation, pattern_of, wrap
-from sparsa.kernels.backends import backend
+from sparsa.entries import Entries, check_dense, check_matrix, pattern_of, without_values, wrap
 from sparsa.ops.convert.storage import coalesced_pattern, has_repeats
-from sparsa.ops.operands import may_need_gradient, promoted
-from sparsa.ops.shape.dimensions import check_matrix, expand
+from sparsa.ops.mapping import Axis, broadcasting
+from sparsa.ops.operands import may_need_gradient
+from sparsa.ops.operation import operation, prepared
+from sparsa.ops.shape.dimensions import expand
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern
-from sparsa.primitives import gather, is_untracked
-from sparsa.torch_internals import untraced
+from sparsa.primitives import bound, gather
+from sparsa.primitives.indices import count_nonzero
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 
-def values_at(pattern: Pattern, D: Tensor) -> Tensor:
-    """`D`, whose leading dimensions broadcast against the sparse shape, at each entry; or once for all of them."""
+def _prepare_values_at(pattern: Pattern, D: Tensor, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     split, block = pattern.sparse_dim, pattern.block
-    if 0 in D.stride()[:split] and not may_need_gradient(D):  # an expanded tensor may be far too large to copy
-        D = D[tuple([slice(None if stride else 1) for stride in D.stride()[:split]])]
+    inner, lay_out = shape[split:], None
     if block is not None:  # the same on the grid of blocks, with the inside of a block as dense dimensions
-        rows, cols = (
-            (1, 1) if D.shape[d] == 1 else (pattern.grid[d], block[d - split]) for d in (split - 2, split - 1)
-        )
-        D = D.reshape(*D.shape[: split - 2], *rows, *cols, *D.shape[split:]).transpose(split - 1, split)
-    dims = [dim for dim in range(split) if D.shape[dim] != 1]
-    at = by_position(pattern, dims)
-    rows_of_d = D.reshape(at.key[-1], *D.shape[split:])
-    return gather(rows_of_d, *at) if dims else rows_of_d
+        rows, cols = ((1, 1) if shape[d] == 1 else (pattern.grid[d], block[d - split]) for d in (split - 2, split - 1))
+        lay_out = (*shape[: split - 2], *rows, *cols, *inner)
+        shape, inner = (*shape[: split - 2], rows[0], cols[0]), (rows[1], cols[1], *inner)
+    at = by_position(pattern, dims := [dim for dim in range(split) if shape[dim] != 1])
+    fetch, flat = bound(gather, *at) if dims else lambda rows: rows, (at.key[-1], *inner)
+    if lay_out is not None:
+        return lambda D: fetch(D.reshape(lay_out).transpose(split - 1, split).reshape(flat))
+    return fetch if tuple(D.shape) == flat else lambda D: fetch(D.reshape(flat))
+
+
+def values_at(pattern: Pattern, D: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`D` at each entry, or once for all of them.
+
+    `shape` is that of `D` with more sizes of 1, so that its leading dimensions broadcast against the sparse shape.
+    """
+    if 0 in D.stride() and not may_need_gradient(D):  # an expanded tensor may be far too large to copy
+        D = D.view(shape)
+        D = D[tuple([slice(None if stride else 1) for stride in D.stride()[: pattern.sparse_dim]])]
+        shape = tuple(D.shape)
+    return prepared(_prepare_values_at, (shape,), pattern, D)(D)
 
 
 def broadcast_pattern(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
@@ -47,18 +57,20 @@ def broadcast_pattern(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
     return expand(without_values(pattern), *shape, 0).pattern
 
 
-def without_values(pattern: Pattern) -> SparseTensor:
-    """A tensor on `pattern` with a dense dimension of size 0, so that operations on it move indices alone."""
-    return wrap(pattern, pattern.raw_coords.new_empty(pattern.nnz, *(pattern.block or ()), 0))
-
-
 def _holding(pattern: Pattern, values: Tensor, dense_shape: Sequence[int]) -> SparseTensor:
     """The tensor with what `values_at` gave, which may be one value for all entries, in memory of its own."""
     shape = (pattern.nnz, *(pattern.block or ()), *dense_shape)
     return wrap(pattern, values if values.shape == shape and pattern.nnz != 1 else values.expand(shape).clone())
 
 
-@operation
+def _map_extract(axis: Axis, call: Callable, A: Any, D: Tensor) -> Any:
+    sparse_shape = A.pattern.shape if isinstance(A, Entries) else A.shape
+    if D.shape[: len(sparse_shape)] == sparse_shape:
+        return call(axis.whole_of(A), axis.whole_of(D))
+    return broadcasting(0, 0)(axis, call, A, D)
+
+
+@operation(_map_extract)
 def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
     """`D` at the positions of `A`, each held once.
 
@@ -72,16 +84,11 @@ def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
         split = len(shape) - (A.dense_dim if isinstance(A, Entries) else 0)
         pattern, D = broadcast_pattern(pattern, shape[:split]), D[(None,) * (len(shape) - D.ndim)]
         D = D.expand(*D.shape[:split], *shape[split:])
-    return _holding(pattern, values_at(pattern, D), D.shape[pattern.sparse_dim :])
+    return _holding(pattern, values_at(pattern, D, tuple(D.shape)), D.shape[pattern.sparse_dim :])
 
 
-@operation
-def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
-    """`u[..., i] + v[..., j]` on each entry `(i, j)` of `A`, for each channel: GAT's additive score.
-
-    `u` is `(*batch, N, *channels)` and `v` is `(*batch, M, *channels)`; a batch size of 1 broadcasts.
-    """
-    pattern = pattern_of(A)
+def _prepare_outer_sum(pattern: Pattern, u: Tensor, v: Tensor) -> tuple[tuple[int, ...], ...]:
+    """The shapes of `u` and `v` beside the pattern, and the channels of the result."""
     check_matrix(pattern, "outer_sum")
     split, (*batch, rows, cols) = pattern.sparse_dim, pattern.shape
     check_dense(u, "u", pattern.device)
@@ -93,15 +100,23 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
             or any(have not in (1, want) for have, want in zip(x.shape, batch))
         ):
             raise ValueError(f"{name} must have shape {(*batch, size)} and then any channels, not {tuple(x.shape)}")
-    if split == 2 and pattern.block is None and u.shape[1:] == v.shape[1:] and u.stride(0) and v.stride(0):
-        # The common case, by a short way.
-        return wrap(pattern, gather(u, *by_position(pattern, [0])) + gather(v, *by_position(pattern, [1])))
     channels = broadcast(u.shape[split - 1 :], v.shape[split - 1 :])
-    u, v = (x[(slice(None),) * (split - 1) + (None,) * (len(channels) + split - 1 - x.ndim)] for x in promoted(u, v))
-    values = values_at(pattern, u.unsqueeze(split - 1)) + values_at(pattern, v.unsqueeze(split - 2))
-    return _holding(pattern, values, channels)
+    u_channels, v_channels = ((*[1] * (len(channels) + split - 1 - x.ndim), *x.shape[split - 1 :]) for x in (u, v))
+    return (*u.shape[: split - 1], 1, *u_channels), (*v.shape[: split - 2], 1, cols, *v_channels), channels
 
 
+@operation(lambda axis, call, A, u, v: call(axis.whole_of(A), axis.whole_of(u, True), axis.whole_of(v, True)))
+def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
+    """`u[..., i] + v[..., j]` on each entry `(i, j)` of `A`, for each channel: GAT's additive score.
+
+    `u` is `(*batch, N, *channels)` and `v` is `(*batch, M, *channels)`; a batch size of 1 broadcasts.
+    """
+    pattern = pattern_of(A)
+    u_shape, v_shape, channels = prepared(_prepare_outer_sum, (), pattern, u, v)
+    return _holding(pattern, values_at(pattern, u, u_shape) + values_at(pattern, v, v_shape), channels)
+
+
+@operation()
 def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor:
     """How many entries `from_dense` would store for each item of the first `batch_dim` dimensions."""
     check_dense(D, "D")
@@ -109,5 +124,5 @@ def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor
         raise ValueError(f"batch_dim={batch_dim} and dense_dim={dense_dim} do not fit shape {tuple(D.shape)}")
     stored = D.flatten(-dense_dim).any(-1) if dense_dim else D
     items = stored.detach().reshape(math.prod(D.shape[:batch_dim]), math.prod(stored.shape[batch_dim:]))
-    counts = untraced(backend(D).count_nonzero)(items) if is_untracked(items) else torch.count_nonzero(items, 1)
+    counts = count_nonzero(items)
     return counts.view(D.shape[:batch_dim])

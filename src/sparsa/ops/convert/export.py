@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sparsa.entries import wrap
+from sparsa.entries import check_matrix, wrap
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.ops.convert.storage import coalesce, unblocked, with_blocksize
-from sparsa.ops.operands import check_dense_result
-from sparsa.ops.shape.dimensions import check_matrix, matrix_transpose
+from sparsa.ops.operands import check_dense_result, require_items
+from sparsa.ops.operation import operation
+from sparsa.ops.shape.dimensions import matrix_transpose
 from sparsa.ops.shape.indexing import unbind
-from sparsa.ops.structure import linear_ids, unravel
 from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives.indices import linear_ids, unravel
 from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def _check_compressible(A: SparseTensor) -> None:
     check_dense_result(A.pattern.grid[:-1], "row pointers need that much; use A.indices and A.values", A)
 
 
+@operation()
 def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(indptr, indices, values)` with sorted, unique columns. A batch has one flat `indptr` over `batch × rows`."""
     _check_compressible(A)
@@ -46,6 +48,7 @@ def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     return indptr, indices, A.values
 
 
+@operation()
 def csc(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(indptr, indices, values)` by columns; see `csr`."""
     indptr, indices, values = csr(matrix_transpose(A))
@@ -73,6 +76,7 @@ def _batched_csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     *batch, rows, _ = A.pattern.grid
     items = math.prod(batch)
     if items > 1:
+        _check_compressible(A)
         A = coalesce(A)
         pattern = A.pattern.derive(_padded)
         A = wrap(pattern, torch.cat([A.values, A.values.new_zeros(pattern.nnz - A.nnz, *A.values.shape[1:])]))
@@ -84,6 +88,7 @@ def _batched_csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     return indptr.view(*batch, rows + 1), indices.view(*batch, each), values.reshape(*batch, each, *values.shape[1:])
 
 
+@operation()
 @untraced
 def to_torch(
     A: SparseTensor, layout: torch.layout = torch.sparse_coo, blocksize: Sequence[int] | None = None
@@ -119,6 +124,7 @@ def as_numpy(values: Tensor) -> Any:
     return values.detach().to("cpu", dtype, copy=True).numpy(force=True)
 
 
+@operation()
 @untraced
 def to_scipy(A: SparseTensor) -> Any:
     """A SciPy `csr_array`; a `bsr_array` for blocks, a `coo_array` for a vector, and a list for a batch."""
@@ -129,6 +135,7 @@ def to_scipy(A: SparseTensor) -> Any:
             f"SciPy cannot hold a hybrid or a scalar of shape {tuple(A.shape)}: take one channel, as in A[..., 0]"
         )
     if A.sparse_dim > 2:
+        require_items(math.prod(A.shape[:-2]), 4 * A.shape[-2])
         return [to_scipy(item) for item in unbind(A)]
     if A.sparse_dim == 1:
         return scipy.sparse.coo_array((as_numpy(A.values), tuple(as_numpy(A.indices))), shape=A.shape)
@@ -138,6 +145,7 @@ def to_scipy(A: SparseTensor) -> Any:
     return (scipy.sparse.bsr_array if A.blocksize else scipy.sparse.csr_array)((values, indices, indptr), shape=A.shape)
 
 
+@operation()
 @untraced
 def to_jax(A: SparseTensor) -> Any:
     """A JAX `BCOO`. Batch dimensions are among its sparse ones, so a ragged batch needs no padding."""

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from sparsa.arguments import Blocksize, as_blocksize
-from sparsa.entries import operation, wrap
-from sparsa.kernels.backends import backend
+from sparsa.entries import wrap
 from sparsa.kernels.memory import empty, index_dtype, require_room
 from sparsa.kernels.records import SORTED
-from sparsa.ops.structure import IndexMap, arange, index_map, occupied, ranked, unravel
+from sparsa.ops.mapping import Axis, on_matrix, on_whole
+from sparsa.ops.operation import operation, prepared
+from sparsa.ops.structure import by_position, occupied
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
-from sparsa.primitives import gather, segment_sum
-from sparsa.torch_internals import untraced
+from sparsa.primitives import bound, gather, segment_sum
+from sparsa.primitives.indices import IndexMap, arange, index_map, ranked, sorted_columns, unravel
+from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 
 def _sorting(pattern: Pattern) -> tuple[Pattern, IndexMap | None, IndexMap | None]:
-    coords, order, ranks = backend(pattern.raw_coords).sort(pattern.columns(), pattern.grid)
+    coords, order, ranks = sorted_columns(pattern.columns(), pattern.grid)
     return (
         trusted_pattern(coords, pattern.grid, pattern.block, increasing=True),
         None if order is None else index_map(order, pattern.nnz, distinct=True),
-        None if ranks is None else index_map(ranks, coords.shape[1], ordering=SORTED),
+        None if ranks is None else index_map(ranks, coords.shape[1], SORTED),
     )
 
 
@@ -39,10 +41,25 @@ def coalesced_pattern(pattern: Pattern) -> Pattern:
 
 def has_repeats(pattern: Pattern) -> bool:
     """Whether some coordinate is stored twice."""
-    return not pattern.is_increasing and pattern.derive(_sorting)[2] is not None
+    return not pattern.is_increasing and _has_repeats(pattern)
 
 
-@operation
+@structural
+def _has_repeats(pattern: Pattern) -> bool:
+    """The pattern keeps the answer itself, as the sorted pattern may be too large for the cache."""
+    return pattern.plans.fact("repeats", lambda: pattern.derive(_sorting)[2] is not None)
+
+
+def from_coalesced(pattern: Pattern, values: Tensor) -> Tensor:
+    """Values on `coalesced_pattern(pattern)`, at each entry of `pattern`."""
+    if pattern.is_coalesced:
+        return values
+    _, order, ranks = pattern.derive(_sorting)
+    values = values if ranks is None else gather(values, *ranks)
+    return values if order is None else segment_sum(values, *order)
+
+
+@operation(on_whole)
 def coalesce(A: SparseTensor) -> SparseTensor:
     """Sort the entries by their coordinates and add up repeats. Stored zeros stay."""
     if A.is_coalesced:
@@ -95,10 +112,16 @@ def _blocking(pattern: Pattern, block: tuple[int, int]) -> tuple[Pattern, IndexM
     blocks, ranks = ranked(coords, grid)
     places = (ranks.long() * block[0] + inner[0]) * block[1] + inner[1]
     count = blocks.shape[1] * block[0] * block[1]
-    return trusted_pattern(blocks, grid, block, increasing=True), index_map(places, count, pattern.is_increasing)
+    return trusted_pattern(blocks, grid, block, increasing=True), index_map(
+        places, count, distinct=pattern.is_increasing
+    )
 
 
-@operation
+def _map_blocksize(axis: Axis, call: Callable, A: Any, blocksize: Any) -> Any:
+    return A.whole if blocksize == A.blocksize else on_matrix(axis, call, A, blocksize)
+
+
+@operation(_map_blocksize)
 @untraced
 def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> SparseTensor:
     """The same tensor in blocks of `(r, c)`, filled out with stored zeros, or with `None` in single entries."""
@@ -112,6 +135,11 @@ def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> Sp
     return in_blocks_of(pattern, segment_sum(A.values, *places))
 
 
+def _leading(pattern: Pattern, kept: int) -> Pattern:
+    """The first dimensions, where the others have size 1."""
+    return trusted_pattern(pattern.columns(range(kept)), pattern.grid[:kept], increasing=pattern.is_coalesced)
+
+
 def _with_rest(pattern: Pattern, kept: int) -> tuple[Pattern, Pattern]:
     """The occupied positions of the first dimensions; and each entry's place there, then its other coordinates."""
     outer, ranks = occupied(pattern, range(kept))
@@ -119,7 +147,7 @@ def _with_rest(pattern: Pattern, kept: int) -> tuple[Pattern, Pattern]:
     return outer, trusted_pattern(coords, (outer.nnz, *pattern.grid[kept:]))
 
 
-@operation
+@operation(on_whole)
 def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
     """The same tensor with its last `dense_dim` dimensions dense."""
     if not isinstance(dense_dim, int) or not 0 <= dense_dim <= A.ndim:
@@ -130,17 +158,25 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
     A = unblocked(A)
     if moved > 0:
         return wrap(A.pattern.derive(_refined, tuple(A.dense_shape[:moved]), False), A.values.flatten(0, moved))
+    if all([size == 1 for size in A.pattern.grid[moved:]]):
+        values = A.values.reshape(A.nnz, *A.shape[A.ndim - dense_dim :])
+        return wrap(A.pattern.derive(_leading, A.ndim - dense_dim), values)
     outer, rest = A.pattern.derive(_with_rest, A.ndim - dense_dim)
     return wrap(outer, to_dense(wrap(rest, A.values)))
 
 
-@operation
+@operation(on_whole)
 def to_dense(A: SparseTensor) -> Tensor:
     """The dense tensor that `A` means."""
-    pattern, values = A.pattern, A._values
-    if pattern.block is None:
-        return segment_sum(values, pattern.raw_coords, pattern.key(range(len(pattern.axes)))).reshape(shape=A.shape)
-    return segment_sum(values.flatten(0, 1), *block_lines(pattern)).reshape(A.shape)
+    return prepared(_prepare_dense, (), A)(A)
+
+
+def _prepare_dense(A: SparseTensor) -> Callable[[SparseTensor], Tensor]:
+    pattern, shape = A.pattern, A.shape
+    if pattern.block is not None:
+        return lambda A: segment_sum(A.values.flatten(0, 1), *block_lines(A.pattern)).reshape(shape)
+    scatter = bound(segment_sum, *by_position(pattern, range(pattern.sparse_dim)))
+    return lambda A: scatter(A.values).reshape(shape=shape)
 
 
 def block_lines(pattern: Pattern) -> IndexMap:
@@ -153,7 +189,11 @@ def _block_lines(pattern: Pattern) -> IndexMap:
     require_room(f"a dense tensor of shape {tuple(pattern.shape)}", count * height, pattern.device)
     rows = pattern.plans.ids(pattern.key(range(pattern.sparse_dim - 1))).long()[:, None]
     lines = (rows * height + arange(height, rows)) * across + pattern.columns([-1]).T
-    return index_map(lines.flatten(), count * height, pattern.is_increasing)
+    return index_map(lines.flatten(), count * height, distinct=pattern.is_increasing)
+
+
+def _most_dense_dims(A: SparseTensor) -> int:
+    return A.ndim - max([dim + 1 for dim, size in enumerate(A.pattern.shape) if size != 1], default=0)
 
 
 def alike(items: Sequence[SparseTensor]) -> list[SparseTensor]:
@@ -161,5 +201,6 @@ def alike(items: Sequence[SparseTensor]) -> list[SparseTensor]:
     first = items[0]
     if all(item.values.ndim == first.values.ndim and item.blocksize == first.blocksize for item in items):
         return list(items)
-    dense_dim = min([item.dense_dim for item in items])
+    # A sparse dimension of size 1 becomes dense at no cost, so that it does not spread a hybrid tensor out.
+    dense_dim = min(max([item.dense_dim for item in items]), *map(_most_dense_dims, items))
     return [with_dense_dim(unblocked(item), dense_dim) for item in items]

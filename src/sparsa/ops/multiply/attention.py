@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsa import primitives
 from sparsa.arguments import broadcast
-from sparsa.entries import Entries, Sharded, check_dense, checked_values, operation, pattern_of, wrap
+from sparsa.entries import Entries, Sharded, check_dense, check_matrix, checked_values, pattern_of, wrap
 from sparsa.kernels.memory import accumulator
 from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
-from sparsa.ops.operands import for_product
-from sparsa.ops.shape.dimensions import check_matrix, expand
+from sparsa.ops.mapping import broadcasting
+from sparsa.ops.operands import for_product, needs_cast, product_dtype
+from sparsa.ops.operation import operation, prepared
+from sparsa.ops.shape.dimensions import expand
 from sparsa.pattern import Pattern
 
 if TYPE_CHECKING:
@@ -46,7 +48,35 @@ def _bias(A: SparseTensor, heads: int, dtype: torch.dtype) -> Tensor:
     return values.to(dtype).expand(*values.shape[:-1], heads)
 
 
-@operation
+class _Recipe(NamedTuple):
+    """The shape of the scores; and for `q`, `k` and `v` the shape to expand to and the kernel's, if they differ."""
+
+    shape: tuple[int, ...]
+    heads: int
+    is_broadcast: bool
+    is_cast: bool
+    views: list[tuple[tuple[int, ...], tuple[int, ...]] | None]
+
+
+def _prepare(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> _Recipe:
+    check_matrix(pattern, "attention")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_dense(x, name, pattern.device)
+    _check_shapes(pattern, q, k, v)
+    if not (dtype := product_dtype(q, k, v)).is_floating_point:
+        raise TypeError(f"attention needs real floating-point q, k and v, not {dtype}")
+    batch = broadcast(pattern.shape[:-2], q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    (heads,), shape = broadcast(q.shape[-2:-1], k.shape[-2:-1], v.shape[-2:-1]), (*batch, *pattern.shape[-2:])
+    views: list = []
+    for x, dim in ((q, -2), (k, -1), (v, -1)):
+        inner = (*([pattern.block[dim]] if pattern.block else []), heads, x.shape[-1])
+        flat = (math.prod(batch) * pattern.grid[dim], *inner)
+        is_flat = not batch and tuple(x.shape) == flat
+        views.append(None if is_flat else ((*batch, x.shape[-3], heads, x.shape[-1]), flat))
+    return _Recipe(shape, heads, shape != tuple(pattern.shape), needs_cast(q, k, v), views)
+
+
+@operation(broadcasting(2, 3, 3, 3))
 def attention(
     A: SparseTensor | Pattern, q: Tensor, k: Tensor, v: Tensor, *,
     scale: float | None = None, bias: Tensor | None = None, dropout_p: float = 0.0,
@@ -66,27 +96,19 @@ def attention(
     if isinstance(A, Sharded):
         return A.attention(q, k, v, scale=scale, bias=bias, dropout_p=dropout_p)
     pattern = pattern_of(A)
-    check_matrix(pattern, "attention")
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_dense(x, name, pattern.device)
-    _check_shapes(pattern, q, k, v)
-    q, k, v = for_product(q, k, v)
-    if not q.is_floating_point():
-        raise TypeError(f"attention needs real floating-point q, k and v, not {q.dtype}")
+    shape, heads, is_broadcast, is_cast, views = prepared(_prepare, (), pattern, q, k, v)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
-    batch = broadcast(pattern.shape[:-2], q.shape[:-3], k.shape[:-3], v.shape[:-3])
-    (heads,), shape = broadcast(q.shape[-2:-1], k.shape[-2:-1], v.shape[-2:-1]), (*batch, *pattern.shape[-2:])
+    q, k, v = (
+        x if view is None else x.expand(view[0]).reshape(view[1])
+        for x, view in zip(for_product(q, k, v) if is_cast else (q, k, v), views)
+    )
     masks = [A] if isinstance(A, Entries) else []
     if bias is not None:
         masks.append(wrap(pattern, checked_values(pattern, bias)))
     biases = [_bias(expand(mask, *shape, *mask.dense_shape), heads, accumulator(q.dtype)) for mask in masks]
-    pattern, block = broadcast_pattern(pattern, shape), pattern.block or ()
-    rows, cols = (pattern.key([*range(len(batch)), dim]) for dim in (-2, -1))
-    q, k, v = (
-        x.expand(*batch, x.shape[-3], heads, x.shape[-1]).reshape(key[-1], *inside, heads, x.shape[-1])
-        for x, key, inside in ((q, rows, block[:1]), (k, cols, block[1:]), (v, cols, block[1:]))
-    )
+    pattern, block = broadcast_pattern(pattern, shape) if is_broadcast else pattern, pattern.block or ()
+    rows, cols = (pattern.key([*range(len(shape) - 2), dim]) for dim in (-2, -1))
     keep = None
     if dropout_p:
         keep = torch.nn.functional.dropout(
@@ -96,4 +118,4 @@ def attention(
     out = primitives.attention(
         q, k, v, sum(biases[1:], biases[0]) if biases else None, keep, pattern.raw_coords, rows, cols, scale
     )
-    return out.reshape(*shape[:-1], heads, v.shape[-1])
+    return out.reshape(*shape[:-1], heads, v.shape[-1]) if block or len(shape) > 2 else out

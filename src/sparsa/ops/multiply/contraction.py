@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from sparsa.arguments import as_integers, broadcast
-from sparsa.entries import Entries, check_dense, check_device, operation, pattern_of, wrap
+from sparsa.entries import Entries, check_dense, check_device, pattern_of, wrap
 from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
-from sparsa.ops.convert.storage import coalesce, coalesced_pattern, unblocked_pattern, with_dense_dim
-from sparsa.ops.multiply.dense_contraction import Labels, contract, contract_to_hybrid, sample
+from sparsa.ops.convert.storage import coalesce, coalesced_pattern, in_blocks_of, unblocked_pattern, with_dense_dim
+from sparsa.ops.mapping import Axis, of_rank
+from sparsa.ops.multiply.dense_contraction import Labelling, Labels, contract, contract_to_hybrid, sample
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import cached_on_shapes, for_product
-from sparsa.ops.shape.dimensions import permute
+from sparsa.ops.operation import operation
+from sparsa.ops.shape.dimensions import expand, permute
 from sparsa.pattern import Pattern
 
 if TYPE_CHECKING:
@@ -37,12 +39,12 @@ def in_order(A: SparseTensor, labels: Labels, wanted: Labels) -> SparseTensor:
 
 
 def mask_pattern(mask: SparseTensor | Pattern, shape: Sequence[int], device: torch.device) -> Pattern:
-    """The positions of a mask, each once, broadcast to `shape`."""
+    """The pattern of a mask, broadcast to `shape`."""
     pattern = pattern_of(mask)
     check_device(device, pattern.device)
     if broadcast(pattern.shape, shape) != tuple(shape):
         raise ValueError(f"a mask of sparse shape {tuple(pattern.shape)} does not fit a result of shape {tuple(shape)}")
-    return coalesced_pattern(broadcast_pattern(pattern, tuple(shape)))
+    return broadcast_pattern(pattern, tuple(shape))
 
 
 def dense_einsum(out_labels: Labels, *operands: tuple[Tensor, Labels]) -> Tensor:
@@ -52,36 +54,60 @@ def dense_einsum(out_labels: Labels, *operands: tuple[Tensor, Labels]) -> Tensor
     return torch.einsum(*parts, [names.index(label) for label in out_labels])
 
 
-def contract_any(
-    a: Any, a_labels: Labels, b: Any, b_labels: Labels, out_labels: Labels, sparse: bool = False, mask: Any = None
-) -> Any:
-    """`Σ a * b`: sparse if both operands are, if `sparse` is set, or at the positions of `mask`; else dense."""
+def _on_mask(a: Any, b: Any, labels: Labelling, mask: SparseTensor | Pattern) -> SparseTensor:
+    """`Σ a * b` on the pattern of `mask`. `b` is sparse only if `a` is."""
+    a_labels, b_labels, out_labels = labels
+    sizes = dict(zip(a_labels + b_labels, (*a.shape, *b.shape)))
+    shape = [sizes[label] for label in out_labels]
+    if isinstance(mask, Entries) and mask.dense_dim:
+        mask = expand(mask, broadcast(mask.shape, shape))
+        return wrap(mask.pattern, _on_mask(a, b, labels, with_dense_dim(mask, 0)).values.reshape(mask.values.shape))
+    pattern = mask_pattern(mask, shape, a.device)
+    if isinstance(b, Entries):
+        return contract_sparse(with_dense_dim(a, 0), a_labels, with_dense_dim(b, 0), b_labels, out_labels, pattern)  # type: ignore[arg-type]
+    if not isinstance(a, Entries):
+        return in_blocks_of(pattern, sample(unblocked_pattern(pattern), out_labels, a, a_labels, b, b_labels))
+    result, positions = contract_any(a, b, labels, sparse=True), coalesced_pattern(unblocked_pattern(pattern))
+    ones = wrap(positions, result.values.new_ones(positions.nnz))
+    return contract_sparse(ones, out_labels, result, out_labels, out_labels, pattern)
+
+
+def contract_any(a: Any, b: Any, labels: Labelling, sparse: bool = False, mask: Any = None) -> Any:
+    """`Σ a * b`: sparse if both operands are, if `sparse` is set, or on the pattern of `mask`; else dense."""
+    a_labels, b_labels, out_labels = labels
     if isinstance(b, Entries) and not isinstance(a, Entries):
         a, a_labels, b, b_labels = b, b_labels, a, a_labels
     if mask is not None:
-        sizes = dict(zip(a_labels + b_labels, (*a.shape, *b.shape)))
-        dense_dim = mask.dense_dim if isinstance(mask, Entries) else 0
-        if dense_dim:
-            mask = with_dense_dim(mask, 0)
-        mask = mask_pattern(mask, [sizes[label] for label in out_labels], a.device)
+        return _on_mask(a, b, (a_labels, b_labels, out_labels), mask)
     if isinstance(b, Entries):
-        return contract_sparse(with_dense_dim(a, 0), a_labels, with_dense_dim(b, 0), b_labels, out_labels, mask)  # type: ignore[arg-type]
+        return contract_sparse(with_dense_dim(a, 0), a_labels, with_dense_dim(b, 0), b_labels, out_labels)  # type: ignore[arg-type]
     if not isinstance(a, Entries):
-        if mask is not None:
-            mask = unblocked_pattern(mask)
-            return wrap(mask, sample(mask, out_labels, a, a_labels, b, b_labels))
         if sparse:
             raise ValueError("sparse=True needs a sparse operand or a mask: convert the result with from_dense")
         return dense_einsum(out_labels, (a, a_labels), (b, b_labels))
-    if not sparse and mask is None:
+    if not sparse:
         return contract(a, a_labels, b, b_labels, out_labels)  # type: ignore[arg-type]
-    hybrid, labels = contract_to_hybrid(a, a_labels, b, b_labels, out_labels)  # type: ignore[arg-type]
-    result = coalesce(in_order(with_dense_dim(hybrid, 0), labels, out_labels))
-    if mask is None:
-        return result
-    mask = coalesced_pattern(unblocked_pattern(mask))
-    ones = result.values.new_ones(mask.nnz)
-    return contract_sparse(wrap(mask, ones), out_labels, result, out_labels, out_labels, mask)
+    hybrid, found = contract_to_hybrid(a, a_labels, b, b_labels, out_labels)  # type: ignore[arg-type]
+    return coalesce(in_order(with_dense_dim(hybrid, 0), found, out_labels))
+
+
+def _map_labelled(axis: Axis, call: Callable, a: Any, b: Any, labels: Labelling, sparse: bool, mask: Any) -> Any:
+    a, b, batch = axis.whole_of(a, mask is None), axis.whole_of(b, True), ("mapped", axis.level)
+    a_labels, b_labels = ((batch if len(x) == axis.size else (batch, n), *labels[n]) for n, x in enumerate((a, b)))
+    mask = None if mask is None else of_rank(axis.whole_of(mask, True), 1 + len(labels[2]))
+    return call(a, b, (a_labels, b_labels, (batch, *labels[2])), sparse, mask)
+
+
+@operation(_map_labelled)
+def _labelled_product(a: Any, b: Any, labels: Labelling, sparse: bool, mask: Any) -> Any:
+    """`contract_any` on unchecked operands, in a form that `vmap` can nest."""
+    a, b = product_operands(a, b)
+    return contract_any(a, b, labels, sparse, mask)
+
+
+def map_product(axis: Axis, a: Any, b: Any, labels: Labelling, sparse: bool, mask: Any = None) -> Any:
+    """The rule under `vmap` for a product with these labels."""
+    return _map_labelled(axis, _labelled_product, a, b, labels, sparse, mask)
 
 
 def parse_dimension_numbers(dimension_numbers: Any, a_ndim: int, b_ndim: int) -> list[list[int]]:
@@ -131,21 +157,19 @@ def dot_general_labels(
     )
 
 
-@operation
+def _map_dot_general(
+    axis: Axis, call: Callable, a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False, mask: Any = None
+) -> Any:
+    return map_product(axis, a, b, dot_general_labels(a.shape, b.shape, dimension_numbers), sparse, mask)
+
+
+@operation(_map_dot_general)
 def dot_general(a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False, mask: Any = None) -> Any:
     """Contract any dimensions of two operands, as `jax.lax.dot_general` does.
 
     `dimension_numbers` is `((contract_a, contract_b), (batch_a, batch_b))`. The result has the batch dimensions,
     then the free ones of `a`, then those of `b`. It is sparse when both operands are or with `sparse=True`.
-    With `mask`, it holds just the mask's positions.
+    With `mask`, it has the mask's pattern.
     """
     a, b = product_operands(a, b)
-    a_labels, b_labels, out_labels = dot_general_labels(a.shape, b.shape, dimension_numbers)
-    return contract_any(a, a_labels, b, b_labels, out_labels, sparse, mask)
-
-
-@operation
-def labelled_product(a: Any, b: Any, labels: tuple[Labels, Labels, Labels], sparse: bool, mask: Any) -> Any:
-    """`contract_any` on unchecked operands, in a form that `vmap` can nest."""
-    a, b = product_operands(a, b)
-    return contract_any(a, labels[0], b, labels[1], labels[2], sparse, mask)
+    return contract_any(a, b, dot_general_labels(a.shape, b.shape, dimension_numbers), sparse, mask)

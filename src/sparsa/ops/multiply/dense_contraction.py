@@ -7,26 +7,29 @@ summed. What depends on shapes alone is worked out once, as a recipe.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsa import primitives
-from sparsa.arguments import Blocksize
-from sparsa.entries import wrap
+from sparsa.entries import check_dense, wrap
 from sparsa.kernels.plans import Key
 from sparsa.ops.convert.storage import unblocked
-from sparsa.ops.operands import LARGE_RESULT, cached_on_shapes, check_dense_result
+from sparsa.ops.operands import cached_on_shapes, check_dense_result, for_product, needs_cast
+from sparsa.ops.operation import prepared
 from sparsa.ops.structure import occupied
-from sparsa.pattern import Pattern, key_of, trusted_pattern
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import bound
+from sparsa.primitives.indices import key_of
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 Labels = tuple[Hashable, ...]
+Labelling = tuple[Labels, Labels, Labels]  # of two operands and the result
 
 
 class Arrangement(NamedTuple):
@@ -54,9 +57,8 @@ def _arrangement(labels: Sequence, wanted: Sequence, shape: tuple[int, ...] | No
 class _Layout:
     """The labels and sizes of a sparse operand, with the inside of its blocks as two more dense dimensions."""
 
-    def __init__(
-        self, axes: Labels, grid: Sequence[int], block: Blocksize, dense_shape: Sequence[int], labels: Labels
-    ) -> None:
+    def __init__(self, view: tuple, dense_shape: Sequence[int], labels: Labels) -> None:
+        axes, grid, block = view
         self.axes, self.grid, self.sparse = axes, grid, list(labels[: len(grid)])
         self.inside = {} if block is None else {label: ("inside", label) for label in self.sparse[-2:]}
         self.dense = [*self.inside.values(), *labels[len(grid) :]]
@@ -108,42 +110,56 @@ class Product(NamedTuple):
     arguments: tuple
     result: Arrangement | None
     shape: tuple[int, ...]
-    is_large: bool
 
 
-def product_recipe(
-    axes: Labels, grid: Sequence[int], block: Blocksize, dense_shape: Sequence[int], x_shape: Sequence[int],
-    a_labels: Labels, x_labels: Labels, out_labels: Labels,
-) -> Product:  # fmt: skip
+@cached_on_shapes
+def _product_recipe(view: tuple, dense_shape: Sequence[int], x_shape: Sequence[int], labels: Labelling) -> Product:
     """How to compute `out = Σ A * x`."""
-    layout = _Layout(axes, grid, block, dense_shape, a_labels)
+    a_labels, x_labels, out_labels = labels
+    layout = _Layout(view, dense_shape, a_labels)
     (x_split, x_view), out_split = layout.add(x_labels, x_shape), layout.split(out_labels)
     out_order, x_order, dims, rows, cols, value_order = layout.roles(out_split, x_split)
     shape = tuple([math.prod(layout.shape(layout.split((label,)))) for label in out_labels])
     values, result = _arrangement(["entry", *layout.dense], ["entry", *value_order]), _arrangement(out_order, out_split)
     arguments = rows, cols, dims, shape if result is None else layout.shape(out_order)
     x = _arrangement(x_split, x_order, x_view if x_order != x_split else None)
-    return Product(values, x, arguments, result, shape, math.prod(shape) > LARGE_RESULT)
+    return Product(values, x, arguments, result, shape)
 
 
-def run_product(recipe: Product, A: SparseTensor, x: Tensor) -> Tensor:
-    """Follow a recipe."""
-    values = A._values
-    if recipe.is_large:
-        check_dense_result(recipe.shape, "pass sparse=True to matmul or dot_general", A, x)
-    values, x = values if recipe.values is None else recipe.values(values), x if recipe.x is None else recipe.x(x)
-    out = primitives.spmm(values, x, A._pattern.raw_coords, *recipe.arguments)
-    return out if recipe.result is None else primitives.contiguous(recipe.result(out)).view(recipe.shape)
+def prepare_product(
+    A: SparseTensor, x: Tensor, label: Callable[..., Labelling], *options: Any
+) -> Callable[..., Tensor]:
+    """Prepare `Σ A * x` as a dense tensor. `label(A, x, *options)` checks the shapes and labels the dimensions."""
+    check_dense(x, "the dense operand", A.device)
+
+    def promoting(A: SparseTensor, x: Tensor) -> Tensor:
+        A, x = for_product(A, x)
+        return prepared(prepare_product, (label, *options), A, x)(A, x)
+
+    if needs_cast(A, x):
+        return promoting
+    values_first, x_first, arguments, result, shape = _product_recipe(
+        A.pattern.view, A.dense_shape, x.shape, label(A, x, *options)
+    )
+    check_dense_result(shape, "pass sparse=True to matmul or dot_general", A, x)
+    product = bound(primitives.spmm, A.pattern.raw_coords, *arguments)
+
+    def run(A: SparseTensor, x: Tensor) -> Tensor:
+        out = product(
+            A._values if values_first is None else values_first(A._values), x if x_first is None else x_first(x)
+        )
+        return out if result is None else primitives.contiguous(result(out)).view(shape)
+
+    return run
 
 
-_cached_product_recipe = cached_on_shapes(product_recipe)
+def _as_given(A: SparseTensor, x: Tensor, *labels: Labels) -> tuple[Labels, ...]:
+    return labels
 
 
 def contract(A: SparseTensor, a_labels: Labels, x: Tensor, x_labels: Labels, out_labels: Labels) -> Tensor:
     """`Σ A * x`, as a dense tensor."""
-    pattern = A.pattern
-    view = pattern.axes, pattern.grid, pattern.block
-    return run_product(_cached_product_recipe(*view, A.dense_shape, x.shape, a_labels, x_labels, out_labels), A, x)
+    return prepared(prepare_product, (_as_given, a_labels, x_labels, out_labels), A, x)(A, x)
 
 
 def _by_occupied(pattern: Pattern, kept: tuple[int, ...], matched: tuple[int, ...]) -> tuple[Pattern, Pattern]:
@@ -168,11 +184,8 @@ def contract_to_hybrid(
 
 
 @cached_on_shapes
-def _sample_recipe(
-    axes: Labels, grid: Sequence[int], block: Blocksize, labels: Labels,
-    x_shape: Sequence[int], x_labels: Labels, y_shape: Sequence[int], y_labels: Labels,
-) -> tuple[Any, ...]:  # fmt: skip
-    layout = _Layout(axes, grid, block, (), labels)
+def _sample_recipe(view: tuple, x_shape: Sequence[int], y_shape: Sequence[int], labels: Labelling) -> tuple[Any, ...]:
+    (x_labels, y_labels), layout = labels[:2], _Layout(view, (), labels[2])
     (x_split, x_view), (y_split, y_view) = layout.add(x_labels, x_shape), layout.add(y_labels, y_shape)
     x_order, y_order, dims, rows, cols, value_order = layout.roles(x_split, y_split)
     present = [label for label in layout.dense if label in value_order]
@@ -188,15 +201,21 @@ def _sample_recipe(
     )
 
 
+def prepare_sample(pattern: Pattern, x: Tensor, y: Tensor, *labels: Labels) -> Callable[[Tensor, Tensor], Tensor]:
+    """Prepare `Σ x * y` at each entry, as values. Labels past the pattern's are dense; unknown ones get size 1."""
+    left, right, arguments, computed, result, inner = _sample_recipe(pattern.view, x.shape, y.shape, labels)
+    shape = (pattern.nnz, *inner)
+    sampled = bound(
+        primitives.sampled, pattern.raw_coords, *arguments, shape if result is None else (shape[0], *computed)
+    )
+
+    def run(x: Tensor, y: Tensor) -> Tensor:
+        values = sampled(x if left is None else left(x), y if right is None else right(y))
+        return values if result is None else result(values).reshape(shape)
+
+    return run
+
+
 def sample(pattern: Pattern, labels: Labels, x: Tensor, x_labels: Labels, y: Tensor, y_labels: Labels) -> Tensor:
-    """`Σ x * y` at each entry of `pattern`, as values. Labels past the pattern's are dense; unknown ones get size 1."""
-    view = pattern.axes, pattern.grid, pattern.block
-    left, right, arguments, computed, result, shape = _sample_recipe(
-        *view, labels, x.shape, x_labels, y.shape, y_labels
-    )
-    x, y = x if left is None else left(x), y if right is None else right(y)
-    if result is None:
-        return primitives.sampled(x, y, pattern.raw_coords, *arguments, (pattern.nnz, *shape))
-    return result(primitives.sampled(x, y, pattern.raw_coords, *arguments, (pattern.nnz, *computed))).reshape(
-        pattern.nnz, *shape
-    )
+    """`Σ x * y` at each entry of `pattern`, as values."""
+    return prepared(prepare_sample, (x_labels, y_labels, labels), pattern, x, y)(x, y)

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import broadcast
-from sparsa.entries import Entries, check_dense, check_sparse, operation
+from sparsa.entries import Entries, check_dense, check_sparse
 from sparsa.ops.convert.storage import unblocked
+from sparsa.ops.mapping import broadcasting
 from sparsa.ops.multiply.contraction import contract_any, product_operands
 from sparsa.ops.multiply.dense_contraction import Labels, contract
 from sparsa.ops.multiply.products import batch_labels, matmul_labels, refuse_hybrid
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import check_dense_result, for_product
-from sparsa.ops.shape.indexing import indexed
+from sparsa.ops.operation import operation
+from sparsa.ops.shape.slicing import part_of
 from sparsa.ops.shape.triangles import diagonal_pattern
 from sparsa.pattern import Pattern
 from sparsa.torch_internals import untraced
@@ -32,8 +34,7 @@ def _rows(x: Any, part: slice, dim: int) -> Any:
     """A slice of dimension -2 or -1."""
     if part.stop - part.start == x.shape[dim]:
         return x
-    index = (..., part, *[slice(None)] * (-1 - dim))
-    return indexed(x, index) if isinstance(x, Entries) else x[index]  # type: ignore[arg-type]
+    return part_of(x, dim, part) if isinstance(x, Entries) else x.narrow(dim, part.start, part.stop - part.start)  # type: ignore[arg-type]
 
 
 def _checked(name: str, *operands: Any) -> tuple[tuple[int, ...], list[Labels]]:
@@ -49,11 +50,7 @@ def _checked(name: str, *operands: Any) -> tuple[tuple[int, ...], list[Labels]]:
     return shape, [batch_labels(operand.shape[:-2], batch, str(n)) for n, operand in enumerate(operands)]
 
 
-def _diagonal_mask(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
-    return diagonal_pattern((*shape, shape[-1]), pattern.device)
-
-
-@operation
+@operation(broadcasting(2, 2))
 @untraced
 def matmul_diag(a: Any, b: Any) -> Tensor:
     """The diagonal of `a @ b` for sparse or dense matrices, as a dense tensor `(*batch, length)`."""
@@ -61,12 +58,12 @@ def matmul_diag(a: Any, b: Any) -> Tensor:
     shape, (a_batch, b_batch) = _checked("matmul_diag", a, b)
     a, b, batch = _rows(a, slice(0, shape[-1]), -2), _rows(b, slice(0, shape[-1]), -1), range(1 - len(shape), 0)
     if isinstance(a, Entries) and isinstance(b, Entries):
-        mask = a.pattern.derive(_diagonal_mask, shape)
+        mask = diagonal_pattern((*shape, shape[-1]), a.values)
         product = contract_sparse(a, (*a_batch, "i", "k"), b, (*b_batch, "k", "j"), (*batch, "i", "j"), mask)  # type: ignore[arg-type]
         return product.values.view(shape)
     if isinstance(a, Entries) or isinstance(b, Entries):
         a, b = (unblocked(x) if isinstance(x, Entries) else x for x in (a, b))  # type: ignore[arg-type]
-        return contract_any(a, (*a_batch, "i", "k"), b, (*b_batch, "k", "i"), (*batch, "i"))
+        return contract_any(a, b, ((*a_batch, "i", "k"), (*b_batch, "k", "i"), (*batch, "i")))
     return (a * b.mT).sum(-1, dtype=a.dtype)
 
 
@@ -85,7 +82,7 @@ def _row_ranges(left: Pattern, right: Pattern, shape: tuple[int, ...]) -> list[s
     return [slice(start, stop) for start, stop in zip([0, *stops], stops)] or [slice(0, 0)]
 
 
-@operation
+@operation(broadcasting(2, 2, 2))
 @untraced
 def bilinear_diag(S1: SparseTensor, D: Tensor, S2: SparseTensor) -> Tensor:
     """The diagonal of `S1 @ D @ S2`, as a dense tensor. It reads only the elements of `D` that contribute."""

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import string
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sparsa.entries import Entries, check_dense, check_device, operation, wrap
+import torch
+
+from sparsa.arguments import unpacked
+from sparsa.entries import Entries, check_dense, check_device, wrap
 from sparsa.ops.arithmetic.binary import mul
 from sparsa.ops.convert.storage import to_dense, with_dense_dim
+from sparsa.ops.mapping import Axis
 from sparsa.ops.multiply.contraction import dense_einsum, in_order
 from sparsa.ops.multiply.dense_contraction import Labels, contract, contract_to_hybrid, sample
-from sparsa.ops.multiply.einsum_plan import Operand, Step, parse, plan
+from sparsa.ops.multiply.einsum_plan import Operand, Step, is_sparse_by_default, parse, plan
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import for_product
-from sparsa.ops.reduce.reductions import REDUCTIONS
+from sparsa.ops.operation import operation
+from sparsa.ops.reduce import reductions
 from sparsa.ops.shape.dimensions import permute
 from sparsa.ops.shape.triangles import diagonal
 from sparsa.torch_internals import untraced
@@ -38,7 +45,7 @@ def _summed(x: Any, labels: Labels, kept: Labels, sparse: bool) -> Labelled:
     dims = [dim for dim, label in enumerate(labels) if label not in kept]
     if dims:
         x = (
-            REDUCTIONS["sum"](x, dims, sparse=sparse, dtype=x.dtype)
+            reductions.sum(x, dims, sparse=sparse, dtype=x.dtype)
             if isinstance(x, Entries)
             else x.sum(dims, dtype=x.dtype)
         )
@@ -76,7 +83,19 @@ def _describe(x: Any, labels: Labels) -> Operand:
     return Operand(labels, None, 0)
 
 
-@operation
+def _map_einsum(axis: Axis, call: Callable, equation: str, *operands: Any, sparse: bool | None = None) -> Any:
+    operands = unpacked(operands)
+    terms, out, _ = parse(equation, tuple(operand.shape for operand in operands))
+    if sparse is None:
+        sparse = is_sparse_by_default(
+            [term[: x.sparse_dim] if isinstance(x, Entries) else None for term, x in zip(terms, operands)], out
+        )
+    letters = dict(zip(dict.fromkeys(label for term in terms for label in term), string.ascii_letters[1:]))
+    *left, right = ("a" + "".join(letters[label] for label in term) for term in (*terms, out))
+    return call(",".join(left) + "->" + right, *(axis.whole_of(x, True) for x in operands), sparse=sparse)
+
+
+@operation(_map_einsum, [torch.einsum])
 @untraced
 def einsum(equation: str, *operands: Any, sparse: bool | None = None) -> Any:
     """`torch.einsum` for any mix of sparse and dense operands, in the order that costs least given their sparsity.
@@ -84,7 +103,7 @@ def einsum(equation: str, *operands: Any, sparse: bool | None = None) -> Any:
     The result is sparse if it keeps every sparse dimension of some operand, or is a product of sparse operands alone
     with a dimension left; otherwise it is dense. `sparse=True` or `False` overrides that.
     """
-    operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], (list, tuple)) else operands
+    operands = tuple(unpacked(operands))
     if not operands:
         raise ValueError("einsum needs at least one operand")
     for position, operand in enumerate(operands):

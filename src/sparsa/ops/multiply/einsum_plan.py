@@ -1,13 +1,18 @@
 """Reading an einsum equation, and choosing the order of its contractions."""
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 Labels = tuple[Hashable, ...]
 Sizes = tuple[tuple[Hashable, int], ...]
 Path = Sequence[Sequence[int]]
+T = TypeVar("T")
+
+_SMALL = 1 << 20  # elements; an intermediate of this size is never worth avoiding
+_FEW_OPERANDS = 4  # so few are tried in every order
 
 
 class Operand(NamedTuple):
@@ -71,6 +76,12 @@ def parse(equation: str, shapes: tuple[Sequence[int], ...]) -> tuple[tuple[Label
     return tuple(terms), out, tuple({label: sizes.get(label, 1) for term in terms for label in term}.items())
 
 
+def _cheapest(options: list[T], cost: Callable[[T], float], size: Callable[[T], float]) -> T:
+    """The option of least cost, among those whose largest array is not far larger than it need be."""
+    room = max(4 * min(map(size, options)), _SMALL)
+    return min((option for option in options if size(option) <= room), key=cost)
+
+
 class _Simulation:
     """Follows a path, choosing the kind of each step and adding up its work and the memory it writes."""
 
@@ -79,7 +90,7 @@ class _Simulation:
     ) -> None:
         self.live, self.out, self.sizes, self.is_sparse = dict(enumerate(operands)), out, sizes, is_sparse
         self.steps: list[Step] = []
-        self.cost = 0.0
+        self.cost = self.peak = 0.0
         names = list(self.live)
         merged: dict[Any, Any] = {}  # a sampled step takes a third operand, which the path meets later
         for name, pair in enumerate((pair for pair in path if len(pair) == 2), len(operands)):
@@ -138,15 +149,14 @@ class _Simulation:
                 yield work, "product", inputs, Operand(needed, None, 0)
 
     def _contract(self, name: int, *pair: int) -> tuple[int, ...]:
-        def cost(option: tuple[float, str, tuple[int, ...], Operand]) -> float:
-            work, _, _, result = option
-            return work + 2 * (1 if result.sparse_dim is None else result.nnz) * self._count(
-                result.labels[len(result.sparse) :]
-            )
+        def size(option: tuple[float, str, tuple[int, ...], Operand]) -> float:
+            result = option[3]
+            return (1 if result.sparse_dim is None else result.nnz) * self._count(result.labels[len(result.sparse) :])
 
-        best = min(self._options(*sorted(pair, key=lambda name: (self.live[name].sparse_dim is None, name))), key=cost)
-        _, kind, inputs, result = best
-        self.cost += cost(best)
+        options = self._options(*sorted(pair, key=lambda name: (self.live[name].sparse_dim is None, name)))
+        best = _cheapest(list(options), lambda option: option[0] + 2 * size(option), size)
+        work, kind, inputs, result = best
+        self.cost, self.peak = self.cost + work + 2 * size(best), max(self.peak, size(best))
         self.steps.append(Step(kind, tuple(map(list(self.live).index, inputs)), result.labels))
         self.live = {**{old: operand for old, operand in self.live.items() if old not in inputs}, name: result}
         return inputs
@@ -155,8 +165,8 @@ class _Simulation:
 def _paths(operands: Sequence[Operand], out: Labels, sizes: dict[Hashable, int]) -> Iterator[Path]:
     """opt_einsum's orders, for the true sizes and for sizes shrunk to the entries stored; and each kind first."""
     count = len(operands)
-    for sparse_first in (True, False):
-        order = sorted(range(count), key=lambda n: (operands[n].sparse_dim is None) == sparse_first)
+    by_kind = [sorted(range(count), key=lambda n: (operands[n].sparse_dim is None) == first) for first in (True, False)]
+    for order in (*by_kind, *(itertools.permutations(range(count)) if count <= _FEW_OPERANDS else ())):
         names, path = list(range(count)), []
         for n in range(1, count):
             pair = order[0] if n == 1 else count + n - 2, order[n]
@@ -189,5 +199,5 @@ def plan(operands: tuple[Operand, ...], out: Labels, sizes: Sizes, sparse: bool 
         raise ValueError("sparse=True needs a sparse operand: convert the result with from_dense")
     if sparse is None:
         sparse = is_sparse_by_default([None if x.sparse_dim is None else x.sparse for x in operands], out)
-    runs = (_Simulation(operands, out, dict(sizes), sparse, path) for path in _paths(operands, out, dict(sizes)))
-    return min(runs, key=lambda run: run.cost).steps, sparse
+    runs = [_Simulation(operands, out, dict(sizes), sparse, path) for path in _paths(operands, out, dict(sizes))]
+    return _cheapest(runs, lambda run: run.cost, lambda run: run.peak).steps, sparse

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from sparsa.arguments import as_shape, broadcast
-from sparsa.entries import check_sparse, operation, wrap
+from sparsa.entries import check_matrix, check_sparse, wrap
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.plans import plans_of, take
 from sparsa.ops.convert.storage import coalesce, unblocked
+from sparsa.ops.mapping import broadcasting
 from sparsa.ops.operands import promoted
-from sparsa.ops.shape.dimensions import check_matrix, expand
-from sparsa.ops.structure import IndexMap, expand_ranges, index_map, numbered, occupied
+from sparsa.ops.operation import operation
+from sparsa.ops.shape.dimensions import expand
+from sparsa.ops.structure import occupied
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import structural, untraced
+from sparsa.primitives.indices import IndexMap, expand_ranges, index_map, numbered
+from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
-
-_LARGEST_KEPT = 1 << 22  # entries; a larger pattern would far outweigh the two that keep it alive
 
 
 def _occupied_rows(pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,7 +33,6 @@ def _occupied_rows(pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:
     return rows.raw_coords[:-1], groups.indptr[:-1], groups.lengths
 
 
-@structural
 def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     """Pairs of entries come out sorted: for each row of `a`, each row of `b`, each entry of one, each of the other."""
     grid = as_shape((*a.grid[:-2], a.grid[-2] * b.grid[-2], a.grid[-1] * b.grid[-1]))
@@ -57,7 +56,7 @@ def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
     return trusted_pattern(coords, grid, increasing=True), index_map(a_entries, a.nnz), index_map(b_entries, b.nnz)
 
 
-@operation
+@operation(broadcasting(2, 2), [torch.kron])
 @untraced
 def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     """The Kronecker product of each pair of matrices, coalesced. Batch and dense dimensions broadcast."""
@@ -66,7 +65,6 @@ def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     check_matrix(B, "kron")
     batch, dense = broadcast(A.pattern.shape[:-2], B.pattern.shape[:-2]), broadcast(A.dense_shape, B.dense_shape)
     A, B = (coalesce(expand(unblocked(X), *batch, *X.shape[X.sparse_dim - 2 :])) for X in promoted(A, B))
-    is_small = A.nnz * B.nnz <= _LARGEST_KEPT * math.prod(batch)
-    pattern, from_a, from_b = A.pattern.derive(_pairs, others=[B.pattern]) if is_small else _pairs(A.pattern, B.pattern)
+    pattern, from_a, from_b = A.pattern.derive(_pairs, others=[B.pattern])
     a, b = (X.values[(slice(None),) + (None,) * (len(dense) - X.dense_dim)] for X in (A, B))
     return wrap(pattern, gather(a, *from_a) * gather(b, *from_b))

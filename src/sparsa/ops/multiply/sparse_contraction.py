@@ -14,15 +14,22 @@ from torch import Tensor
 
 from sparsa.arguments import broadcast
 from sparsa.entries import wrap
-from sparsa.kernels.backends import backend
 from sparsa.kernels.memory import empty, index_dtype, require_room
 from sparsa.kernels.plans import Key, plans_of, take
-from sparsa.ops.convert.storage import coalesce, coalesced_pattern, unblocked, unblocked_pattern
+from sparsa.ops.convert.storage import (
+    coalesce,
+    coalesced_pattern,
+    from_coalesced,
+    in_blocks_of,
+    unblocked,
+    unblocked_pattern,
+)
 from sparsa.ops.multiply.dense_contraction import Labels
 from sparsa.ops.shape.dimensions import permute
-from sparsa.ops.structure import IndexMap, index_map, is_modest, numbered, ranked, unravel
+from sparsa.ops.structure import is_modest
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum, spgemm
+from sparsa.primitives.indices import IndexMap, index_map, numbered, product_pattern, ranked, unravel
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
@@ -104,14 +111,14 @@ def _product_pattern(a: Pattern, b: Pattern, left: _Factor, right: _Factor) -> P
     if not (a.nnz and b.nnz):
         return trusted_pattern(allocate(0), grid, increasing=True)
     rows = [plans_of(factor.coords(own)).rows(factor.rows, factor.cols) for factor, own in ((left, a), (right, b))]
-    coords, indptr = backend(a.raw_coords).product_pattern(*rows, allocate)
+    coords, indptr = product_pattern(*rows, allocate)
     product = trusted_pattern(coords, grid, increasing=True)
     product.plans.know_row_pointers(product.key([0]), indptr)
     return product
 
 
-def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[list[_Factor], Pattern, list]:
-    """The three factors, the pattern of the result, and its labels."""
+def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[Pattern, list[_Factor], list]:
+    """The pattern of the result, the three factors, and the result's labels."""
     spaces = _spaces(*labels)
     (left, right), tables = _factors([a, b], list(labels[:2]), spaces)
     product = _product_pattern(a, b, left, right)
@@ -129,7 +136,11 @@ def _full_plan(a: Pattern, b: Pattern, *labels: Labels) -> tuple[list[_Factor], 
             else:
                 part.copy_(take(table, ids))
         result = trusted_pattern(coords, grid, increasing=True)
-    return [left, right, _Factor(product.key([0]), product.key([1]), product)], result, names
+    return (
+        result,
+        [left, right, _Factor(product.key([0]), product.key([1]), None if result is product else product)],
+        names,
+    )
 
 
 @untraced
@@ -141,15 +152,16 @@ def contract_sparse(
     out_labels: Labels,
     mask: Pattern | None = None,
 ) -> SparseTensor:
-    """`Σ A * B` over labelled sparse dimensions, coalesced, at the positions of `mask` if given.
+    """`Σ A * B` over labelled sparse dimensions, coalesced; or with `mask`, on that pattern.
 
     Dense dimensions are channels: they broadcast, and each gets a product of its own.
     """
     A, B = (X if X.pattern.is_increasing else coalesce(X) for X in (unblocked(A), unblocked(B)))
     if mask is None:
-        factors, pattern, names = A.pattern.derive(_full_plan, a_labels, b_labels, out_labels, others=[B.pattern])
+        pattern, factors, names = A.pattern.derive(_full_plan, a_labels, b_labels, out_labels, others=[B.pattern])
     else:
-        pattern, names = coalesced_pattern(unblocked_pattern(mask)), list(out_labels)
+        entries, names = unblocked_pattern(mask), list(out_labels)
+        pattern = entries if entries.is_increasing else coalesced_pattern(entries)
         factors = A.pattern.derive(_masked_plan, a_labels, b_labels, out_labels, others=[B.pattern, pattern])
     left, right, target = factors
     a, b = left.values(A.values), right.values(B.values)
@@ -158,7 +170,10 @@ def contract_sparse(
         a, b = (x[(slice(None),) + (None,) * (len(channels) + 1 - x.ndim)].expand(len(x), *channels) for x in (a, b))
     coords = left.coords(A.pattern), right.coords(B.pattern), target.coords(pattern)
     values = spgemm(a, b, *coords, *left[:2], *right[:2], *target[:2], mask is None)
-    result = wrap(pattern, values if target.places is None else gather(values, *target.places))
+    values = values if target.places is None else gather(values, *target.places)
+    if mask is not None:
+        return in_blocks_of(mask, values if pattern is entries else from_coalesced(entries, values))
+    result = wrap(pattern, values)
     if names != list(out_labels):
         result = coalesce(permute(result, [*map(names.index, out_labels), *range(len(names), result.ndim)]))
     return result

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sparsa.arguments import as_dim, as_dims, as_integers, as_shape, unpacked
-from sparsa.entries import operation, wrap
+from sparsa.entries import check_matrix, wrap
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.ops.convert.storage import unblocked, with_dense_dim
-from sparsa.ops.structure import arange, linear_ids, unravel
+from sparsa.ops.mapping import Axis, of_rank, on_matrix, shifted, shifted_dim
+from sparsa.ops.operation import operation
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
+from sparsa.primitives.indices import arange, linear_ids, unravel
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
@@ -25,16 +27,7 @@ def value_dim(A: SparseTensor, dim: int) -> int:
     return dim - A.ndim + A.values.ndim
 
 
-def check_matrix(A: Any, name: str) -> None:
-    """Refuse a tensor with no matrix dimensions."""
-    if A.sparse_dim < 2:
-        raise ValueError(
-            f"{name} needs two sparse dimensions, but shape {tuple(A.shape)} has {A.sparse_dim}: "
-            "add one with unsqueeze, or make dense ones sparse with with_dense_dim"
-        )
-
-
-@operation
+@operation(lambda axis, call, A, *dims: call(A.whole, (0, *shifted(unpacked(dims), A.ndim))), [torch.permute])
 def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     """`A` with its dimensions in the given order. Dense ones that move among the sparse become sparse."""
     order = as_dims(unpacked(dims), A.ndim)
@@ -51,7 +44,11 @@ def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     return wrap(A.pattern.permuted(order[:split]), A.values if axes == sorted(axes) else A.values.permute(axes))
 
 
-@operation
+def _map_transpose(axis: Axis, call: Callable, A: Any, dim0: int, dim1: int) -> Any:
+    return call(A.whole, shifted_dim(dim0, A.ndim), shifted_dim(dim1, A.ndim))
+
+
+@operation(_map_transpose, [torch.transpose])
 def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
     """`A` with two dimensions swapped."""
     order, first, second = list(range(A.ndim)), as_dim(dim0, A.ndim), as_dim(dim1, A.ndim)
@@ -59,7 +56,7 @@ def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
     return permute(A, order)
 
 
-@operation
+@operation(on_matrix, [torch.t])
 def matrix_transpose(A: SparseTensor) -> SparseTensor:
     """`A` with the matrix dimensions swapped. It shares the indices, the values and every plan."""
     check_matrix(A, "a matrix transpose")
@@ -81,7 +78,7 @@ def _reshaped(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
             raise ValueError(f"cannot reshape {old} to {grid}: the dimensions it mixes hold 2**63 positions or more")
         ids = linear_ids(columns[source], [old[d] for d in source])
         coords[target] = unravel(ids, [grid[d] for d in target]).to(coords.dtype)
-    return trusted_pattern(coords, grid, pattern.block)
+    return trusted_pattern(coords, grid, pattern.block, pattern.is_coalesced)
 
 
 def with_shapes(A: SparseTensor, sparse: Sequence[int], dense: Sequence[int]) -> SparseTensor:
@@ -96,7 +93,11 @@ def with_shapes(A: SparseTensor, sparse: Sequence[int], dense: Sequence[int]) ->
     return wrap(pattern, A.values.reshape(A.nnz, *(A.blocksize or ()), *dense))
 
 
-@operation
+def _map_reshape(axis: Axis, call: Callable, A: Any, *shape: Any) -> Any:
+    return call(A.whole, (axis.size, *as_integers(unpacked(shape), "shape")))
+
+
+@operation(_map_reshape, [torch.reshape])
 def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
     """`A` in another shape; one size may be -1. Dense dimensions that merge with sparse ones become sparse."""
     asked, count = as_integers(unpacked(shape), "shape"), math.prod(A.shape)
@@ -116,7 +117,11 @@ def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
     raise ValueError(f"cannot reshape {tuple(A.shape)} to {asked}")
 
 
-@operation
+def _map_flatten(axis: Axis, call: Callable, A: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
+    return call(A.whole, shifted_dim(start_dim, A.ndim), shifted_dim(end_dim, A.ndim))
+
+
+@operation(_map_flatten, [torch.flatten])
 def flatten(A: SparseTensor, start_dim: int = 0, end_dim: int = -1) -> SparseTensor:
     """`A` with a run of dimensions merged into one."""
     start, end = (as_dim(dim, max(A.ndim, 1)) for dim in (start_dim, end_dim))
@@ -125,7 +130,7 @@ def flatten(A: SparseTensor, start_dim: int = 0, end_dim: int = -1) -> SparseTen
     return reshape(A, (*A.shape[:start], math.prod(A.shape[start : end + 1]), *A.shape[end + 1 :]))
 
 
-@operation
+@operation(lambda axis, call, A, dim: call(A.whole, shifted_dim(dim, A.ndim + 1)), [torch.unsqueeze])
 def unsqueeze(A: SparseTensor, dim: int) -> SparseTensor:
     """`A` with a new dimension of size 1, which is sparse unless a dense one precedes it."""
     dim = as_dim(dim, A.ndim + 1)
@@ -133,7 +138,7 @@ def unsqueeze(A: SparseTensor, dim: int) -> SparseTensor:
     return with_shapes(A, sizes[:split], sizes[split:])
 
 
-@operation
+@operation(lambda axis, call, A, dim=None: call(A.whole, shifted(dim, A.ndim, range(A.ndim))), [torch.squeeze])
 def squeeze(A: SparseTensor, dim: int | Sequence[int] | None = None) -> SparseTensor:
     """`A` without those of the given dimensions, by default all, whose size is 1."""
     dims = range(A.ndim) if dim is None else as_dims(dim, max(A.ndim, 1))
@@ -152,7 +157,12 @@ def _repeated(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
     return trusted_pattern(coords.flatten(1), grid, pattern.block)
 
 
-@operation
+def _map_expand(axis: Axis, call: Callable, A: Any, *sizes: Any) -> Any:
+    sizes = as_integers(unpacked(sizes), "sizes")
+    return call(of_rank(A.whole, 1 + len(sizes)), (axis.size, *sizes))
+
+
+@operation(_map_expand)
 def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
     """`A` broadcast to a shape. Entries are stored again for each position of an expanded sparse dimension."""
     asked = as_integers(unpacked(sizes), "sizes")
@@ -182,7 +192,7 @@ def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> Pattern:
     return trusted_pattern(coords, pattern.grid, pattern.block)
 
 
-@operation
+@operation(lambda axis, call, A, *dims: call(A.whole, shifted(unpacked(dims), A.ndim)), [torch.flip])
 @untraced
 def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     """`A` reversed along the given dimensions."""

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sparsa.arguments import as_dim, as_shape
-from sparsa.entries import Entries, check_sparse, operation, wrap
-from sparsa.kernels.backends import backend
+from sparsa.entries import Entries, check_matrix, check_sparse, wrap
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.ops.convert.storage import alike, unblocked
-from sparsa.ops.convert.values import resize
-from sparsa.ops.operands import promoted
-from sparsa.ops.shape.dimensions import check_matrix, unsqueeze, value_dim
+from sparsa.ops.mapping import Axis, shifted_dim
+from sparsa.ops.operands import promoted, require_items
+from sparsa.ops.operation import operation, serving
+from sparsa.ops.shape.bounds import resize
+from sparsa.ops.shape.dimensions import unsqueeze, value_dim
 from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives.indices import shift_ranges
 from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
@@ -27,8 +29,10 @@ def _kind(A: SparseTensor) -> tuple:
     return A._values.dtype, A._values.device, A._values.ndim, len(A.pattern.axes), A._pattern.block
 
 
-def _prepared(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
+def _joinable(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
     """The items, checked, with one dtype and one way of holding their values."""
+    if isinstance(items, Entries) and items.ndim:
+        require_items(items.shape[0])
     items = list(items)
     if not items:
         raise ValueError(f"{name} needs at least one tensor")
@@ -66,7 +70,7 @@ def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | N
         coords[0].zero_()
         shifts[0] = list(range(len(parts)))
     for row, amounts in shifts.items():
-        backend(coords).shift_ranges(coords[row], bounds, amounts)
+        shift_ranges(coords[row], bounds, amounts)
     if new_dim is not None:
         coords = coords[[*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]] if new_dim else coords
         grid.insert(new_dim, len(patterns))
@@ -80,11 +84,15 @@ def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | N
     )
 
 
-@operation
+def _map_cat(axis: Axis, call: Callable, items: Sequence[Any], dim: int = 0) -> Any:
+    return call([axis.whole_of(item) for item in items], shifted_dim(dim, items[0].ndim))
+
+
+@operation(_map_cat, [torch.cat, torch.concat])
 @untraced
 def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
     """The tensors end to end along an existing dimension."""
-    items = _prepared(items, "cat")
+    items = _joinable(items, "cat")
     dim = as_dim(dim, items[0].ndim)
     _check_shapes(items, [dim], f"cat needs them equal outside dimension {dim}")
     if dim < items[0].sparse_dim:
@@ -97,11 +105,15 @@ def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
     return _join([wrap(item.pattern, torch.nn.functional.pad(item.values, p)) for item, p in zip(items, paddings)], [])
 
 
-@operation
+def _map_stack(axis: Axis, call: Callable, items: Sequence[Any], dim: int = 0, **options: bool) -> Any:
+    return call([axis.whole_of(item) for item in items], shifted_dim(dim, items[0].ndim + 1), **options)
+
+
+@operation(_map_stack, [torch.stack])
 @untraced
 def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> SparseTensor:
     """The tensors along a new dimension. They may hold any number of entries; with `pad`, shapes may differ too."""
-    items = _prepared(items, "stack")
+    items = _joinable(items, "stack")
     dim, split = as_dim(dim, items[0].ndim + 1), items[0].sparse_dim
     if not pad:
         _check_shapes(items, [], "pad them to the largest with stack(items, pad=True), or join graphs with block_diag")
@@ -113,13 +125,21 @@ def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> 
     return _join([unblocked(item) for item in items] if items[0].blocksize and dim > split - 2 else items, [], dim)
 
 
-@operation
+def _map_block_diag(axis: Axis, call: Callable, items: Sequence[Any]) -> Any:
+    check_matrix(items[0], "block_diag")
+    return call([axis.whole_of(item) for item in items])
+
+
+@operation(_map_block_diag)
 @untraced
 def block_diag(items: Iterable[SparseTensor]) -> SparseTensor:
     """The matrices along the diagonal of one large matrix. This batches graphs of different sizes."""
-    items = _prepared(items, "block_diag")
+    items = _joinable(items, "block_diag")
     check_matrix(items[0], "block_diag")
     matrix = [items[0].sparse_dim - 2, items[0].sparse_dim - 1]
     if items[0].ndim > 2:
         _check_shapes(items, matrix, "block_diag needs equal batch and dense dimensions")
     return _join(items, matrix)
+
+
+serving(torch.block_diag)(lambda *items: block_diag(items))

@@ -8,14 +8,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
-from sparsa.entries import operation, wrap
+from sparsa.entries import check_matrix, wrap
+from sparsa.kernels.keeping import cache
+from sparsa.kernels.memory import index_dtype
 from sparsa.ops.convert.storage import unblocked
-from sparsa.ops.shape.dimensions import check_matrix
-from sparsa.ops.structure import IndexMap, arange, selected, true_positions, unravel
+from sparsa.ops.mapping import on_matrix
+from sparsa.ops.operation import operation
+from sparsa.ops.structure import selected
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.torch_internals import structural, untraced
+from sparsa.primitives.indices import IndexMap, arange, true_positions, unravel
+from sparsa.torch_internals import has_no_data, structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -31,7 +36,11 @@ def _main_line(pattern: Pattern, offset: int) -> tuple[Pattern, IndexMap]:
     band, positions = _band(pattern, operator.eq, offset)
     *batch, rows, cols = pattern.grid
     length = max(min(rows + min(offset, 0), cols - max(offset, 0)), 0)
-    return trusted_pattern(band.columns([*range(len(batch)), -2 if offset >= 0 else -1]), (*batch, length)), positions
+    return trusted_pattern(
+        band.columns([*range(len(batch)), -2 if offset >= 0 else -1]),
+        (*batch, length),
+        increasing=band.is_coalesced or None,
+    ), positions
 
 
 @untraced
@@ -42,37 +51,48 @@ def _part(A: SparseTensor, name: str, build: Callable, *arguments: object) -> Sp
     return wrap(pattern, gather(A.values, *positions))
 
 
-@operation
+@operation(on_matrix, [torch.tril])
 def tril(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
     """The entries on and below a diagonal of each matrix."""
     return _part(A, "tril", _band, operator.le, operator.index(diagonal))
 
 
-@operation
+@operation(on_matrix, [torch.triu])
 def triu(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
     """The entries on and above a diagonal of each matrix."""
     return _part(A, "triu", _band, operator.ge, operator.index(diagonal))
 
 
-@operation
+@operation(on_matrix, [torch.diagonal])
 def diagonal(A: SparseTensor, offset: int = 0) -> SparseTensor:
     """A diagonal of each matrix, as a sparse tensor of shape `(*batch, length, *dense_shape)`."""
     return _part(A, "diagonal", _main_line, operator.index(offset))
 
 
-@structural
-def diagonal_pattern(shape: tuple[int, ...], device: torch.device) -> Pattern:
-    """The main diagonal of each matrix of `shape`."""
+def _diagonal(shape: tuple[int, ...], device: torch.device) -> Pattern:
     sizes = (*shape[:-2], min(shape[-2:]))
     coords = unravel(arange(math.prod(sizes), torch.empty(0, device=device)), sizes)
-    return trusted_pattern(torch.cat([coords, coords[-1:]]), shape, increasing=True)
+    pattern = trusted_pattern(torch.cat([coords, coords[-1:]]), shape, increasing=True)
+    pattern.plans.fact("diagonal", lambda: True)
+    return pattern
 
 
-def _is_diagonal(pattern: Pattern) -> bool:
-    return torch.equal(*pattern.columns([-2, -1]))
+@structural
+def _kept_diagonal(shape: tuple[int, ...], device: torch.device) -> Pattern:
+    return cache.get((), (_diagonal, shape, device, index_dtype(max(shape))), _diagonal, shape, device)
 
 
-@untraced
+def diagonal_pattern(shape: tuple[int, ...], like: Tensor) -> Pattern:
+    """The main diagonal of each matrix of `shape`, on the device of `like`."""
+    if not (torch.compiler.is_compiling() or has_no_data(like)):
+        return _kept_diagonal(shape, like.device)
+    lines = [torch.arange(size, device=like.device) for size in (*shape[:-2], torch.sym_min(*shape[-2:]))]
+    coords = torch.stack(torch.meshgrid(*lines, indexing="ij")).flatten(1)
+    pattern = Pattern(torch.cat([coords, coords[-1:]]), shape)
+    return pattern.hold(pattern.raw_coords, *pattern.view, True)
+
+
+@structural
 def is_full_diagonal(pattern: Pattern) -> bool:
     """Whether the entries are exactly the main diagonal of each matrix, in order."""
     *batch, rows, cols = pattern.grid
@@ -81,5 +101,5 @@ def is_full_diagonal(pattern: Pattern) -> bool:
         is_full
         and pattern.is_increasing
         and pattern.axes[:-2] == tuple(range(len(batch)))
-        and pattern.derive(_is_diagonal)
+        and pattern.plans.fact("diagonal", lambda: torch.equal(*pattern.columns([-2, -1])))
     )

@@ -1,0 +1,80 @@
+"""What makes a function an operation: its rule under `sparsa.vmap`, its names in torch, and its prepared calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from sparsa.entries import Entries
+from sparsa.kernels.keeping import MOST_VARIANTS, remember
+from sparsa.pattern import Pattern
+from sparsa.torch_internals import any_autocast, guard, is_plain, jit_trace, nothing_intercepts
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+Rule = Callable[..., Any]  # of the mapped `Axis`, the operation and its arguments; see `ops/mapping.py`
+
+TORCH_FUNCTIONS: dict[Callable, Callable] = {}  # what each of torch's functions calls when given a sparse tensor
+lifters: list[Callable] = []  # not empty while `sparsa.vmap` runs
+_CONSTANTS = frozenset([int, bool, float, str, type(None), torch.dtype, FunctionType])
+
+
+def serving(*functions: Callable) -> Callable[[F], F]:
+    """Make some of torch's functions call this one when they are given a sparse tensor."""
+
+    def register(function: F) -> F:
+        TORCH_FUNCTIONS.update(dict.fromkeys(functions, function))
+        return function
+
+    return register
+
+
+def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Callable[[F], F]:
+    """Mark a public operation. `vmap` applies it to a whole batch, and `serves` lists its functions in torch."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if jit_trace():
+                raise TypeError("torch.jit.trace cannot record sparse tensors: use torch.compile or torch.export")
+            if lifters:
+                return lifters[0](call, function, vmap, args, kwargs)
+            return function(*args, **kwargs)
+
+        return serving(*serves)(cast(F, call))
+
+    return decorate
+
+
+def _is_constant(option: object) -> bool:
+    return all(map(_is_constant, option)) if isinstance(option, tuple) else type(option) in _CONSTANTS
+
+
+def prepared(prepare: Callable[..., T], options: tuple, A: Entries | Pattern, *dense: Tensor) -> T:
+    """`prepare(A, *dense, *options)`, worked out once for a pattern and each kind of operands.
+
+    It is worked out again for other options, shapes, strides, dtypes, devices or autocast settings. So it must not
+    depend on the numbers in the operands; nor may it refer to the operands, or to a pattern derived from `A`.
+    """
+    if is_dynamo_compiling():
+        return prepare(A, *dense, *options)
+    try:
+        pattern, tensors = (A, dense) if type(A) is Pattern else (A._pattern, (A._values, *dense))  # type: ignore[union-attr]
+        plans = pattern.raw_coords.sparsa_plans  # type: ignore[attr-defined]
+        key = prepare, pattern.view, options, any_autocast() and torch.get_autocast_dtype(pattern.device.type)
+        variants = plans.calls.get(key, ())
+    except (AttributeError, TypeError):  # not a sparse tensor, one without plans, or a list among the options
+        plans, variants = None, ()
+    for fits, found in variants:
+        if fits(*tensors):
+            return found
+    found = prepare(A, *dense, *options)
+    if plans is not None and nothing_intercepts() and all(map(is_plain, tensors)) and _is_constant(options):
+        remember(plans, plans.calls, key, ((guard(tensors), found), *variants[: MOST_VARIANTS - 1]))
+    return found

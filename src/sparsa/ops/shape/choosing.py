@@ -1,0 +1,71 @@
+"""Choosing among the stored entries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import as_indices, as_tensor, simplest
+from sparsa.entries import wrap
+from sparsa.ops.convert.storage import without_repeats
+from sparsa.ops.mapping import on_whole
+from sparsa.ops.operation import operation
+from sparsa.ops.structure import selected
+from sparsa.pattern import Pattern
+from sparsa.primitives import gather
+from sparsa.primitives.indices import IndexMap, true_positions
+from sparsa.torch_internals import structural, untraced, unwrapped
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+
+def checked_positions(index: Any, size: int, what: str, device: torch.device) -> Tensor:
+    """Positions in `range(size)`, counted from the front, in a tensor of their own."""
+    index = unwrapped(as_indices(index, "indices")).to(device, torch.int64, copy=True)
+    if index.numel():
+        low, high = map(int, torch.aminmax(index))
+        if low < -size or high >= size:
+            raise IndexError(f"index {low if low < -size else high} is out of range for {what}")
+        if low < 0:
+            index += (index < 0) * size
+    return index.contiguous()
+
+
+@structural
+def _choose(pattern: Pattern, which: Any) -> tuple[Pattern, IndexMap]:
+    if isinstance(which, slice):
+        steps = simplest(range(pattern.nnz)[which])
+        positions = steps.start + steps.step * torch.arange(len(steps), device=pattern.device)
+        return selected(pattern, positions, steps.step > 0)
+    which = unwrapped(as_tensor(which, "the selection")).to(pattern.device)
+    which = which.bool() if which.dtype == torch.uint8 else which  # as torch reads it
+    if which.ndim > 1 or (which.dtype == torch.bool and which.shape != (pattern.nnz,)):
+        raise IndexError(
+            f"expected a mask of shape ({pattern.nnz},) or a list of positions, not shape {tuple(which.shape)}"
+        )
+    if which.dtype == torch.bool:
+        return selected(pattern, true_positions(which))
+    return selected(
+        pattern, checked_positions(which, pattern.nnz, f"{pattern.nnz} entries", pattern.device).flatten(), False
+    )
+
+
+@operation()
+@untraced
+def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> SparseTensor:
+    """The entries that a mask, a list of positions or a slice picks out of `A.values`."""
+    pattern, positions = _choose(A.pattern, which)
+    return wrap(pattern, gather(A.values, *positions))
+
+
+@operation(on_whole)
+@untraced
+def drop_zeros(A: SparseTensor) -> SparseTensor:
+    """`A` without the entries that are zero throughout, once repeats are merged."""
+    A = without_repeats(A)
+    is_nonzero = A.values != 0
+    return select_entries(A, is_nonzero.flatten(1).any(1) if is_nonzero.ndim > 1 else is_nonzero)

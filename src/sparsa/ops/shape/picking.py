@@ -1,0 +1,146 @@
+"""Index tensors. Entries are looked up in kept plans, so a selection costs what it returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import broadcast
+from sparsa.entries import wrap
+from sparsa.kernels.memory import packed
+from sparsa.kernels.plans import Plans, take
+from sparsa.ops.convert.storage import unblocked, with_dense_dim
+from sparsa.ops.shape.choosing import checked_positions
+from sparsa.ops.shape.dimensions import expand, permute, unsqueeze, with_shapes
+from sparsa.ops.shape.slicing import in_stored_order, slots_between
+from sparsa.ops.structure import is_modest
+from sparsa.pattern import Pattern
+from sparsa.primitives import gather, is_untracked
+from sparsa.primitives.indices import arange, expand_ranges, index_map, linear_ids, numbered, pick, unravel
+from sparsa.torch_internals import structural
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
+
+Picks = tuple[Tensor, int]  # unchecked positions, and the dimension that an error names for them
+
+
+def _checked(picks: Picks, size: int) -> Tensor:
+    return checked_positions(picks[0], size, f"dimension {picks[1]} of size {size}", picks[0].device)
+
+
+def _matches(pattern: Pattern, dims: list[int], wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pair of a column of `wanted` and an entry with those coordinates in `dims`, found by searching."""
+    sizes = [pattern.grid[dim] for dim in dims]
+    if math.prod(sizes) < 2**63:
+        plans, key, ids = pattern.plans, pattern.key(dims), linear_ids(wanted, sizes)
+    else:
+        distinct, (own, ids) = numbered([pattern.columns(dims), wanted], sizes)
+        plans, key = Plans(own[None]), (1, distinct.shape[1])
+    starts, stops, order = slots_between(plans, key, ids, ids + 1)
+    owners, slots = expand_ranges(starts, stops - starts)
+    return owners, slots if order is None else take(order, slots)
+
+
+@structural
+def _pick(pattern: Pattern, wanted: dict[int, Picks], values: Tensor | None) -> tuple[Pattern, Tensor, bool]:
+    """The entries at some vectors of positions, whose dimensions give way to one in the place of the first.
+
+    Gives their pattern; which entries they are, or if it can their `values`; and whether it is the values.
+    """
+    dims, axes, grid = list(wanted), list[int](), list[int]()
+    places, key = [dims[0]], pattern.key(dims)
+    for dim in sorted(range(len(pattern.axes)), key=pattern.axes.__getitem__):
+        if dim not in wanted:
+            places, axes, grid = [*places, dim], [*axes, pattern.axes[dim]], [*grid, pattern.grid[dim]]
+    ids = wanted[dims[0]][0].contiguous()
+    grid, has_pointers = [ids.shape[0], *grid], is_modest(key[-1], pattern.raw_coords.shape[1])
+    if len(dims) > 1 or not has_pointers:
+        columns = torch.stack([_checked(picks, pattern.grid[dim]) for dim, picks in wanted.items()])
+        ids = linear_ids(columns, [pattern.grid[dim] for dim in dims]) if has_pointers else ids
+    if not has_pointers:
+        owners, positions = _matches(pattern, dims, columns)
+        found = torch.cat([owners[None], take(pattern.raw_coords[axes], positions)]), positions
+    elif (found := pick(pattern.plans, key, tuple(axes), ids, values)) is None:  # type: ignore[assignment]
+        _checked(wanted[dims[0]], key[-1])
+    chosen = in_stored_order(found[0], grid, places, pattern.block, pattern.is_increasing)
+    return chosen, found[1], has_pointers and values is not None
+
+
+def _at_vectors(A: SparseTensor, wanted: dict[int, Picks]) -> SparseTensor:
+    """Single numbers move in the same pass as the coordinates, unless a gradient needs the index map."""
+    values = A._values
+    moves = values.ndim == 1 and is_untracked(values) and values.shape[0] == A._pattern.raw_coords.shape[1]
+    pattern, found, are_values = _pick(A._pattern, wanted, packed(values) if moves else None)
+    return wrap(pattern, found if are_values else gather(values, *_as_map(found, A.nnz)))
+
+
+_as_map = structural(index_map)
+
+
+@structural
+def _without_copies(arrays: dict[int, Picks]) -> tuple[dict[int, Picks], tuple[int, ...]]:
+    """Index tensors of one rank, each of size 1 where it was expanded; and the shape that they broadcast to."""
+    try:
+        shape = broadcast(*(array.shape for array, _ in arrays.values()))
+    except ValueError as error:
+        raise IndexError(f"the index tensors do not match: {error}") from None
+    compact = {}
+    for dim, (array, name) in arrays.items():
+        array = array[(None,) * (len(shape) - array.ndim)]
+        compact[dim] = array[tuple([slice(None if stride else 1) for stride in array.stride()])], name
+    return compact, shape
+
+
+@structural
+def _flat(arrays: dict[int, Picks], known: dict[int, int]) -> dict[int, Picks]:
+    """Arrays of one shape as vectors, with the position along each axis that is already the dimension `known[axis]`."""
+    flat = {dim: (array.flatten(), name) for dim, (array, name) in arrays.items()}
+    array = next(iter(arrays.values()))[0]
+    positions = unravel(arange(array.numel(), array), array.shape) if known else ()
+    return flat | {dim: (positions[axis], dim) for axis, dim in known.items()}
+
+
+def _at_broadcast(A: SparseTensor, arrays: dict[int, Picks], place: int) -> SparseTensor:
+    """Index tensors of one shape go together, a shape at a time, so that their broadcast is never spelled out."""
+    (arrays, shape), count = _without_copies(arrays), A.ndim
+    names: list[Hashable] = [*range(count)]  # of the dimensions; those of the result are ("axis", n)
+    for sizes in sorted({array.shape for array, _ in arrays.values()}):
+        axes = [axis for axis, size in enumerate(sizes) if size != 1]
+        group = {names.index(dim): picks for dim, picks in arrays.items() if picks[0].shape == sizes}
+        wanted = _flat(group, {axis: names.index(("axis", axis)) for axis in axes if ("axis", axis) in names})
+        first = min(wanted)
+        A = _at_vectors(A, dict(sorted(wanted.items())))
+        sparse = A.pattern.shape
+        A = with_shapes(A, (*sparse[:first], *(sizes[axis] for axis in axes), *sparse[first + 1 :]), A.dense_shape)
+        later = [name for dim, name in enumerate(names) if dim > first and dim not in wanted]
+        names = [*names[:first], *(("axis", axis) for axis in axes), *later]
+    others, axes_named = [dim for dim in range(count) if dim not in arrays], [("axis", n) for n in range(len(shape))]
+    for name in axes_named:
+        if name not in names:
+            A, names = unsqueeze(A, 0), [name, *names]
+    A = permute(A, [names.index(name) for name in (*others[:place], *axes_named, *others[place:])])
+    return expand(A, *A.shape[:place], *shape, *A.shape[place + len(shape) :])
+
+
+def picked(A: SparseTensor, arrays: dict[int, Picks]) -> SparseTensor:
+    """`A` at index tensors, whose shape replaces their dimensions if those are adjacent, and else comes first."""
+    (first, *rest), last, split = arrays, max(arrays), len(A._pattern.axes)
+    is_adjacent = last - first < len(arrays)
+    if first >= split and is_adjacent:
+        leading: tuple = (slice(None),) * (A.values.ndim - A.ndim + first)
+        return wrap(A.pattern, A.values[(*leading, *(_in_bounds(arrays[dim], A.shape[dim]) for dim in arrays))])
+    if last >= split:
+        A = with_dense_dim(A, A.ndim - last - 1)
+    if A._pattern.block is not None and last >= A.sparse_dim - 2:
+        A = unblocked(A)
+    if rest or arrays[first][0].ndim > 1:
+        return _at_broadcast(A, arrays, first if is_adjacent else 0)
+    return _at_vectors(A, arrays)
+
+
+_in_bounds = structural(_checked)
