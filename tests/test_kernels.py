@@ -244,7 +244,7 @@ def test_sparse_products(backend, masked, channels):
     shape = (6, 12, 10, 10) if is_interpreted else (30, 3000, 500, 2500)
     A, B = (skewed(*shape, dense_shape=(channels,)).coalesce() for _ in range(2))
     mask = make(Kind((shape[0], shape[0]), nnz=25))
-    keep = Layers(mask).stored[0][..., None] if masked else 1
+    keep = Layers(mask).stored.sum(0)[..., None] if masked else 1
     _with_gradients(
         lambda a, b: sparsa.bspspmm(A.with_values(a), B.with_values(b).T, mask if masked else None).to_dense(),
         lambda a, b: torch.einsum("ikh,jkh->ijh", _dense_of(A)(a), _dense_of(B)(b)) * keep, A.values, B.values, ulps=32,

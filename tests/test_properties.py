@@ -194,7 +194,7 @@ def test_dot_general(data, contraction):
     mask = data.draw(tensors(result.shape, False))
     _agree(
         lambda a, b: sparsa.dot_general(a, b, dimension_numbers, mask=mask),
-        lambda a, b: torch.einsum(equation, a, b) * Layers(mask).stored[0],
+        lambda a, b: torch.einsum(equation, a, b) * Layers(mask).stored.sum(0),
         a,
         b,
     )

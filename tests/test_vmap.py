@@ -91,6 +91,11 @@ def test_values_of_an_item():
 
 def test_one_launch(monkeypatch):
     launches, spmm = [], cpu.spmm
-    monkeypatch.setattr(cpu, "spmm", lambda *arguments: launches.append(spmm(*arguments)))
+
+    def counted(*arguments):
+        launch = spmm(*arguments)
+        return lambda *tensors: launches.append(launch(*tensors))
+
+    monkeypatch.setattr(cpu, "spmm", counted)
     sparsa.vmap(lambda A, x: A @ x)(make(Kind((50, 4, 6), nnz=200)), numbers((50, 6, 3)))
     assert len(launches) == 1

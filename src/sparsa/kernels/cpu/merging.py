@@ -98,7 +98,10 @@ def _merge(task: int, tasks: int, sets: _Sets, streams: _Streams) -> None:
     p, q, r, s, end = (i[0], j[0]), (i[1], j[1]), (i[2], j[2]), (i[3], j[3]), (i[4], j[4])
     stops, slot, sources = (q, r, s, end), 0, streams.sources
     bytes_ = sources + (p[0] + p[1]), sources + (q[0] + q[1]), sources + (r[0] + r[1]), sources + (s[0] + s[1])
-    while (steps := min(_room(p, stops[0]), _room(q, stops[1]), _room(r, stops[2]), _room(s, stops[3]))) > 0:
+    while True:
+        steps = min(min(_room(p, stops[0]), _room(q, stops[1])), min(_room(r, stops[2]), _room(s, stops[3])))
+        if steps == 0:
+            break
         for at in range(slot, slot + steps):
             p, q = _step(p[0], p[1], sets, bytes_[0], at), _step(q[0], q[1], sets, bytes_[1], at)
             r, s = _step(r[0], r[1], sets, bytes_[2], at), _step(s[0], s[1], sets, bytes_[3], at)
