@@ -60,8 +60,10 @@ class Entries(Sparse):
     @property
     def shape(self) -> torch.Size:
         """The sparse dimensions, then the dense ones."""
-        sparse = shape_of(self.pattern.grid, self._pattern.block)
-        return torch.Size(sparse if self._values.ndim == 1 else (*sparse, *self.dense_shape))
+        pattern = self.pattern
+        if pattern.block is None:
+            return torch.Size((*pattern.grid, *self._values.shape[1:]))
+        return torch.Size((*shape_of(pattern.grid, pattern.block), *self.dense_shape))
 
     @property
     def ndim(self) -> int:

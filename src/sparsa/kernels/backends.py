@@ -18,7 +18,7 @@ from torch import Tensor
 from sparsa.errors import warn_slow
 from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
-from sparsa.kernels.records import Heads, Launch, Sizes, Sorted, Types
+from sparsa.kernels.records import Heads, Launch, Pick, Sizes, Sorted, Types
 from sparsa.torch_internals import require_data
 
 _TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -41,9 +41,7 @@ class IndexKernels(Protocol):
     def narrow(
         self, coords: Tensor, entries: slice | Tensor, tests: dict[int, range], kept: dict[int, range], /
     ) -> tuple[Tensor, slice | Tensor]: ...
-    def pick(
-        self, rows: Rows, wanted: Tensor, others: Tensor, values: Tensor | None, /
-    ) -> tuple[Tensor, Tensor] | None: ...
+    def pick(self, rows: Rows, others: Tensor, wanted: Tensor, dtype: torch.dtype | None, /) -> Pick: ...
     def expand_ranges(self, starts: Tensor, offsets: Tensor, /) -> tuple[Tensor, Tensor]: ...
     def fill_ranges(self, offsets: Tensor, owners: Tensor, /) -> None: ...
     def shift_ranges(self, numbers: Tensor, bounds: list[int], amounts: list[int], /) -> None: ...

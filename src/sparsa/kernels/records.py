@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Launch = Callable[..., None]  # a bound kernel: it takes the contiguous operands that are not `None`, then the results
+Pick = Callable[..., tuple[Tensor, Tensor] | None]  # see `reference.pick`
 
 
 class Sizes(NamedTuple):

@@ -10,7 +10,7 @@ from sparsa.kernels.backends import index_kernels
 from sparsa.kernels.compressed import Rows, Union
 from sparsa.kernels.memory import as_dtype, empty, index_dtype, packed
 from sparsa.kernels.plans import Key, Plans, attach, take
-from sparsa.kernels.records import INCREASING, OUTSIDE, Sorted
+from sparsa.kernels.records import INCREASING, OUTSIDE, Pick, Sorted
 from sparsa.primitives.segments import segment_sum
 from sparsa.primitives.wiring import constant, is_untracked
 from sparsa.torch_internals import structural
@@ -163,16 +163,9 @@ def _other_coordinates(plans: Plans, key: Key, axes: tuple[int, ...]) -> Tensor:
     return others if order is None else take(others, order)
 
 
-def pick(
-    plans: Plans, key: Key, axes: tuple[int, ...], wanted: Tensor, values: Tensor | None
-) -> tuple[Tensor, Tensor] | None:
-    """The entries whose ids are `wanted`, or `None` if one is out of range. Negative ids count from the end.
-
-    Gives each entry's place in `wanted` above its coordinates in the increasing `axes`; and its number in `values`, or
-    with no values which entry it is.
-    """
-    others = plans.kept(_other_coordinates, key, axes)
-    return index_kernels(wanted).pick(plans.groups(key), wanted, others, values)
+def pick(plans: Plans, key: Key, axes: tuple[int, ...], wanted: Tensor, dtype: torch.dtype | None) -> Pick:
+    """Prepare to find the entries whose ids are `wanted`, with their coordinates in the increasing `axes`."""
+    return index_kernels(wanted).pick(plans.groups(key), plans.kept(_other_coordinates, key, axes), wanted, dtype)
 
 
 def product_pattern(a: Rows, b: Rows, allocate: Callable[[int], Tensor]) -> tuple[Tensor, Tensor]:

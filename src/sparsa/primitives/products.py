@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels import products as kernels
-from sparsa.kernels.memory import index_dtype
+from sparsa.kernels.memory import index_dtype, require_room
 from sparsa.kernels.plans import Key
 from sparsa.primitives.calls import bound
 from sparsa.primitives.wiring import constant, mapped_at, multilinear
@@ -135,6 +135,15 @@ def _fake_extreme(values: Tensor, x: Tensor, coords: Tensor, *rest: Any) -> tupl
 
 
 def _map_extreme(size: int, dims: Sequence[Any], values: Tensor, x: Tensor, *rest: Any) -> tuple[tuple, tuple]:
+    coords, rows, cols, (count, width), *choices = rest
+    require_room(f"the results of {size:,} items", size * (count * width * x.itemsize + 8), x.device)
+    if dims[0] is None:  # more features
+        wider = x.movedim(dims[1], 1).reshape(cols[-1], size * width)
+        results = spmm_extreme(values, wider, coords, rows, cols, (count, size * width), *choices)
+        return tuple(y.unflatten(1, (size, width)) if y.ndim > 1 else y for y in results), (
+            1,
+            1 if choices[1] else None,
+        )
     items = zip(mapped_at(0, size, values, dims[0]), mapped_at(0, size, x, dims[1]))
     return tuple(map(torch.stack, zip(*(spmm_extreme(*item, *rest) for item in items)))), (0, 0)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map as collate_functions
@@ -65,7 +66,7 @@ def require_data(tensor: Tensor) -> None:
 
 def may_be_differentiated_later() -> bool:
     """Whether a program is being recorded, which may get gradients whatever its example inputs require."""
-    return torch.compiler.is_exporting() or (not torch.compiler.is_dynamo_compiling() and _dispatch_modes() > 0)
+    return torch.compiler.is_exporting() or (not is_dynamo_compiling() and _dispatch_modes() > 0)
 
 
 def guard(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
@@ -119,35 +120,53 @@ def _outside_transforms() -> Iterator[None]:
         yield
 
 
-def _call(function: Callable[..., R], args: tuple, kwargs: dict) -> R:
+def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Stop Dynamo from compiling `function` and what it calls, when it runs after a graph break. It costs nothing."""
+
+    def register() -> None:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+    when_dynamo_loads(register)
+    return function
+
+
+def _call_outside_graph(function: Callable[..., R], args: tuple, kwargs: dict) -> R:
     return function(*args, **kwargs)
 
 
-def _call_on_real_tensors(function: Callable[..., R], args: tuple, kwargs: dict) -> R:
-    if in_transform() or _dispatch_modes() or torch.is_inference_mode_enabled():
-        with _outside_transforms():
-            return function(*args, **kwargs)
-    return function(*args, **kwargs)
+def _disable_tracing() -> None:
+    global _call_outside_graph
+    reason = "this sparsa operation derives a new pattern, which a whole graph cannot hold: call it beforehand"
+    _call_outside_graph = torch.compiler.disable(_call_outside_graph, reason=reason)
+
+
+def _marked(function: Callable[P, R], on_real_tensors: bool) -> Callable[P, R]:
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            return _call_outside_graph(wrapper, args, kwargs)
+        if on_real_tensors and (in_transform() or _dispatch_modes() or torch.is_inference_mode_enabled()):
+            with _outside_transforms():
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+when_dynamo_loads(_disable_tracing)
+hide_from_dynamo(_marked(_call_outside_graph, False))  # and so every wrapper, as they share their code
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that `torch.compile` should run as it is, at the price of a graph break."""
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _call(function, args, kwargs)
-
-    return wrapper
+    return _marked(function, on_real_tensors=False)
 
 
 def structural(function: Callable[P, R]) -> Callable[P, R]:
     """Mark work on indices, which has no derivative: it runs on real tensors, outside every trace and transform."""
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _call_on_real_tensors(function, args, kwargs)
-
-    return wrapper
+    return _marked(function, on_real_tensors=True)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -170,32 +189,11 @@ def cuda_allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
-    """Stop Dynamo from compiling `function` and what it calls, when it runs after a graph break. It costs nothing."""
-
-    def register() -> None:
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-    when_dynamo_loads(register)
-    return function
-
-
 def keep_whole(function: Callable) -> None:
     """Make Dynamo put `function` in a graph as one node, and never look inside."""
     when_dynamo_loads(lambda: torch.compiler.allow_in_graph(function))
     hide_from_dynamo(function)
 
-
-def _hide_from_dynamo() -> None:
-    global _call, _call_on_real_tensors
-    reason = "this sparsa operation derives a new pattern, which a whole graph cannot hold: call it beforehand"
-    _call = torch.compiler.disable(_call, reason=reason)
-    _call_on_real_tensors = torch.compiler.disable(_call_on_real_tensors, reason=reason)
-
-
-when_dynamo_loads(_hide_from_dynamo)
 
 _OPERATORS = {
     function: name

@@ -1,18 +1,22 @@
 """Choosing entries by their coordinates."""
 
+import ctypes
 import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsa.kernels import reference
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import Columns, columns
 from sparsa.kernels.cpu.pointers import count_bits, through, trailing_zeros
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share, share_rows, task_count, words
-from sparsa.kernels.cpu.simd import bits_within
-from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.cpu.simd import Tile, bits_within, load, splat, store
+from sparsa.kernels.cpu.tiles import whole
+from sparsa.kernels.memory import allocator, empty, index_dtype
+from sparsa.kernels.records import Pick
 
 
 class _Candidates(NamedTuple):
@@ -121,83 +125,98 @@ def narrow(
     return out, entries if positions is None else positions
 
 
-class _Wanted(NamedTuple):
-    """The rows that are picked, and where each starts in the result."""
+class _Source(NamedTuple):
+    """The rows to pick from, the other coordinates of their slots, and a vector each to copy those and values by."""
 
-    count: int  # type: ignore[assignment]
-    rows: Any
-    offsets: Any
+    rows: Compressed
+    others: Columns
+    indices: Any
+    numbers: Any
 
 
 class _Picked(NamedTuple):
-    """The result's coordinates; and `values` at the picked entries, or with no values their numbers."""
+    """The rows wanted and where each starts in the result; the values, if they move; and the result."""
 
-    coords: Any
+    wanted: Any
+    offsets: Any
     values: Any
+    coords: Any
     moved: Any
 
 
-def _measure(_: int, rows: Compressed, wanted: _Wanted, total: Any) -> None:
-    wanted.offsets[0] = end = 0
-    for item in range(wanted.count):
-        row = wanted.rows[item] + rows.count * (wanted.rows[item] < 0)
+_RUN = 16
+
+
+def _measure(_: int, rows: Compressed, count: int, wanted: Any, offsets: Any) -> None:
+    offsets[0] = end = 0
+    for item in range(count):
+        row = wanted[item] + rows.count * (wanted[item] < 0)
         if row < 0 or row >= rows.count:
-            total[0] = -1
+            offsets[count] = -1
             return
-        wanted.offsets[item + 1] = end = end + rows.indptr[row + 1] - rows.indptr[row]
-    total[0] = end
+        offsets[item + 1] = end = end + rows.indptr[row + 1] - rows.indptr[row]
 
 
 @helper
-def _entry_or_value(values: Any, entry: int) -> Any:
+def _move(length: int, first: int, order: Any, values: Any, numbers: Any, out: Any) -> None:
+    """The values of the slots from `first` on, or with no values their entries."""
     if values is None:
-        return entry
-    return values[entry]
-
-
-@helper
-def _copy_slots(length: int, item: int, at: tuple[int, int, int], order: Any, others: Columns, out: _Picked) -> None:
-    source, slot, total = at
-    for step in range(length):
-        out.coords[slot + step] = item
-    for step in range(length):
-        out.moved[slot + step] = _entry_or_value(out.values, through(order, source + step))
-    for dim in range(others.dims):
         for step in range(length):
-            out.coords[(dim + 1) * total + slot + step] = others.data[dim * others.nnz + source + step]
+            out[step] = through(order, first + step)
+    elif order is None and length == _RUN:
+        store(out, 0, load(values, first, numbers, _RUN), _RUN)
+    else:
+        for step in range(length):
+            out[step] = values[through(order, first + step)]
 
 
-def _copy_rows(task: int, tasks: int, rows: Compressed, wanted: _Wanted, others: Columns, out: _Picked) -> None:
-    offsets = wanted.offsets
-    first, last = share_rows(task, tasks, offsets, wanted.count)
-    total, limit = offsets[wanted.count], offsets[last]
+def _copy_rows(task: int, tasks: int, source: _Source, count: int, out: _Picked) -> None:
+    (rows, others, indices, numbers), offsets = source, out.offsets
+    first, last = share_rows(task, tasks, offsets, count)
+    total, limit = offsets[count], offsets[last]
     for item in range(first, last):
-        slot, stop = offsets[item], offsets[item + 1]
-        source = rows.indptr[wanted.rows[item] + rows.count * (wanted.rows[item] < 0)]
-        while slot < stop:
-            # A fixed length overshoots into the next row, and spares short rows a mispredicted loop.
-            if slot + 16 <= limit and source + 16 <= others.nnz:
-                _copy_slots(16, item, (source, slot, total), rows.order, others, out)
+        start = rows.indptr[out.wanted[item] + rows.count * (out.wanted[item] < 0)] - offsets[item]
+        for slot in range(offsets[item], offsets[item + 1], _RUN):
+            length = min(offsets[item + 1] - slot, _RUN)
+            # A whole vector overshoots into the next row, and spares short rows a mispredicted loop.
+            if slot + _RUN <= limit and start + slot + _RUN <= others.nnz:
+                store(out.coords, slot, splat(item, indices), _RUN)
+                for dim in range(others.dims):
+                    line = load(others.data, dim * others.nnz + start + slot, indices, _RUN)
+                    store(out.coords, (dim + 1) * total + slot, line, _RUN)
+                length = _RUN if rows.order is None or length > 3 else length
             else:
-                _copy_slots(min(stop - slot, 16), item, (source, slot, total), rows.order, others, out)
-            slot, source = slot + 16, source + 16
+                for step in range(slot, slot + length):
+                    out.coords[step] = item
+                    for dim in range(others.dims):
+                        out.coords[(dim + 1) * total + step] = others.data[dim * others.nnz + start + step]
+            _move(length, start + slot, rows.order, out.values, numbers, out.moved + slot)
 
 
 _measure_kernel, _rows_kernel = Kernel(_measure), Kernel(_copy_rows)
 
 
-def pick(rows: Rows, wanted: Tensor, others: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    """The entries of the rows `wanted`, or `None` if one is out of range. Negative rows count from the end.
+def pick(rows: Rows, others: Tensor, wanted: Tensor, dtype: torch.dtype | None) -> Pick:
+    """The entries of the rows `wanted`: one pass finds where each row starts, and one copies them."""
+    count, dims, moved = wanted.shape[0], others.shape[0] + 1, dtype or rows.indptr.dtype
+    if not count:
+        return reference.pick(rows, others, wanted, dtype)
+    wide, arrays = torch.promote_types(others.dtype, index_dtype(count)), compressed(rows)
+    source = _Source(arrays, columns(others), Tile("int64", _RUN), Tile(whole(moved, 1).element, _RUN))
+    tasks, for_offsets = (
+        task_count(count * (rows.nnz // max(rows.count, 1) + 8)),
+        allocator((count + 1,), wanted, torch.int64),
+    )
+    measure = _measure_kernel.bind(1, arrays, count, wanted.dtype, torch.int64)
+    copy = _rows_kernel.bind(tasks, tasks, source, count, _Picked(wanted.dtype, torch.int64, dtype, wide, moved))
 
-    Gives each entry's place in `wanted` above its coordinates `others`, which are in slot order; and its number in
-    `values`, or with no values which entry it is.
-    """
-    count, arrays = wanted.shape[0], compressed(rows)
-    chosen = _Wanted(count, wanted, empty((count + 1,), wanted, torch.int64))
-    _measure_kernel(1, arrays, chosen, total := words(1))
-    if total[0] < 0:
-        return None
-    coords = empty((others.shape[0] + 1, total[0]), others, others.dtype if count < 2**31 else torch.int64)
-    out = _Picked(coords, values, empty((total[0],), rows.indptr if values is None else values))
-    _rows_kernel(tasks := task_count(total[0] + 8 * count), tasks, arrays, chosen, columns(others), out)
-    return coords, out.moved
+    def run(wanted: Tensor, *values: Tensor) -> tuple[Tensor, Tensor] | None:
+        measure(wanted, offsets := for_offsets())
+        if (total := ctypes.c_int64.from_address(offsets.data_ptr() + 8 * count).value) < 0:
+            return None
+        results = empty((dims, total), others, wide), empty((total,), others, moved)
+        if total:
+            copy(wanted, offsets, *values, *results)
+        return results
+
+    return run

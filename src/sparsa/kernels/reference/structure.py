@@ -1,6 +1,7 @@
 """Work on indices, in plain torch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sparsa.kernels.compressed import Rows, Union
 from sparsa.kernels.memory import index_dtype, packed
-from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED, Launch, Sorted
+from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED, Launch, Pick, Sorted
 
 CHUNK_ELEMENTS = 1 << 22  # the size of temporaries that would otherwise grow with the work
 
@@ -133,12 +134,16 @@ def narrow(
     return torch.stack(ranks) if ranks else columns[:0], entries
 
 
-def pick(rows: Rows, wanted: Tensor, others: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    """The entries of the rows `wanted`, or `None` if one is out of range. Negative rows count from the end.
+def pick(rows: Rows, others: Tensor, wanted: Tensor, dtype: torch.dtype | None) -> Pick:
+    """From rows like `wanted`, and single values of `dtype` if there is one: their entries, or `None` if out of range.
 
-    Gives each entry's place in `wanted` above its coordinates `others`, which are in slot order; and its number in
-    `values`, or with no values which entry it is.
+    Gives each entry's place in `wanted` above its coordinates `others`, which are in slot order; and its value, or
+    else which entry it is. Negative rows count from the end.
     """
+    return partial(_pick, rows, others)
+
+
+def _pick(rows: Rows, others: Tensor, wanted: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
     wanted = wanted.long()
     if ((wanted < -rows.count) | (wanted >= rows.count)).any():
         return None

@@ -32,7 +32,8 @@ def _as_item(item: object) -> Tensor | int:
         raise IndexError("a single bool cannot index a sparse tensor: use None to add a dimension")
     if tensor.dtype in (torch.bool, torch.uint8) and tensor.ndim:
         return tensor.bool()
-    return operator.index(as_indices(tensor, "an index")) if tensor.ndim == 0 else as_indices(tensor, "an index")
+    tensor = tensor if tensor.dtype in (torch.int64, torch.int32) else as_indices(tensor, "an index").long()
+    return tensor if tensor.ndim else operator.index(tensor)
 
 
 _BASIC = frozenset([int, slice, type(None), type(Ellipsis)])

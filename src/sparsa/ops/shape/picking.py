@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from sparsa.arguments import broadcast
 from sparsa.entries import wrap
-from sparsa.kernels.memory import packed
+from sparsa.kernels.memory import empty, index_dtype, is_packed
 from sparsa.kernels.plans import Plans, take
 from sparsa.ops.convert.storage import unblocked, with_dense_dim
+from sparsa.ops.operation import prepared
 from sparsa.ops.shape.choosing import checked_positions
 from sparsa.ops.shape.dimensions import expand, permute, unsqueeze, with_shapes
 from sparsa.ops.shape.slicing import in_stored_order, slots_between
 from sparsa.ops.structure import is_modest
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather, is_untracked
-from sparsa.primitives.indices import arange, expand_ranges, index_map, linear_ids, numbered, pick, unravel
+from sparsa.primitives.indices import IndexMap, arange, expand_ranges, index_map, linear_ids, numbered, pick, unravel
 from sparsa.torch_internals import structural
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def _checked(picks: Picks, size: int) -> Tensor:
     return checked_positions(picks[0], size, f"dimension {picks[1]} of size {size}", picks[0].device)
 
 
-def _matches(pattern: Pattern, dims: list[int], wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _matches(pattern: Pattern, dims: Sequence[int], wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Each pair of a column of `wanted` and an entry with those coordinates in `dims`, found by searching."""
     sizes = [pattern.grid[dim] for dim in dims]
     if math.prod(sizes) < 2**63:
@@ -47,39 +48,47 @@ def _matches(pattern: Pattern, dims: list[int], wanted: Tensor) -> tuple[Tensor,
 
 
 @structural
-def _pick(pattern: Pattern, wanted: dict[int, Picks], values: Tensor | None) -> tuple[Pattern, Tensor, bool]:
-    """The entries at some vectors of positions, whose dimensions give way to one in the place of the first.
+def _prepare(A: SparseTensor, *arguments: Any) -> Callable[..., tuple[Pattern, Tensor | IndexMap]]:
+    """Prepare to pick at some vectors of positions, whose dimensions `dims` give way to one in the place of the first.
 
-    Gives their pattern; which entries they are, or if it can their `values`; and whether it is the values.
+    Single numbers move in the same pass as the coordinates, unless a gradient may need the index map.
     """
-    dims, axes, grid = list(wanted), list[int](), list[int]()
-    places, key = [dims[0]], pattern.key(dims)
-    for dim in sorted(range(len(pattern.axes)), key=pattern.axes.__getitem__):
-        if dim not in wanted:
-            places, axes, grid = [*places, dim], [*axes, pattern.axes[dim]], [*grid, pattern.grid[dim]]
-    ids = wanted[dims[0]][0].contiguous()
-    grid, has_pointers = [ids.shape[0], *grid], is_modest(key[-1], pattern.raw_coords.shape[1])
-    if len(dims) > 1 or not has_pointers:
-        columns = torch.stack([_checked(picks, pattern.grid[dim]) for dim, picks in wanted.items()])
-        ids = linear_ids(columns, [pattern.grid[dim] for dim in dims]) if has_pointers else ids
-    if not has_pointers:
-        owners, positions = _matches(pattern, dims, columns)
-        found = torch.cat([owners[None], take(pattern.raw_coords[axes], positions)]), positions
-    elif (found := pick(pattern.plans, key, tuple(axes), ids, values)) is None:  # type: ignore[assignment]
-        _checked(wanted[dims[0]], key[-1])
-    chosen = in_stored_order(found[0], grid, places, pattern.block, pattern.is_increasing)
-    return chosen, found[1], has_pointers and values is not None
+    (*vectors, dims, names, is_tracked), pattern = arguments, A.pattern
+    others = sorted(set(range(A.sparse_dim)) - set(dims), key=pattern.axes.__getitem__)
+    axes, sizes = tuple(pattern.axes[dim] for dim in others), [pattern.grid[dim] for dim in dims]
+    grid, key = [len(vectors[0]), *(pattern.grid[dim] for dim in others)], pattern.key(dims)
+    finish, nnz = in_stored_order(grid, [dims[0], *others], pattern.block, pattern.is_increasing), pattern.nnz
+
+    def checked(vectors: Sequence[Tensor]) -> Tensor:
+        return torch.stack([*map(_checked, zip(vectors, names), sizes)])
+
+    @structural
+    def by_searching(A: SparseTensor, *vectors: Tensor) -> tuple[Pattern, IndexMap]:
+        owners, positions = _matches(A.pattern, dims, checked(vectors))
+        coords = torch.cat([owners[None], take(A.pattern.raw_coords[list(axes)], positions)])
+        return finish(coords), index_map(positions, nnz)
+
+    if not is_modest(key[-1], nnz):
+        return by_searching
+    moves = not is_tracked and A.values.shape == (nnz,) and is_packed(A.values)
+    like = vectors[0] if len(dims) == 1 else empty(vectors[0].shape, vectors[0], index_dtype(key[-1]))
+    find = pick(pattern.plans, key, axes, like, A.dtype if moves else None)
+
+    @structural
+    def by_row_pointers(A: SparseTensor, *vectors: Tensor) -> tuple[Pattern, Tensor | IndexMap]:
+        ids = vectors[0].contiguous() if len(vectors) == 1 else linear_ids(checked(vectors), sizes)
+        if (found := find(ids, A._values) if moves else find(ids)) is None:
+            checked(vectors)  # raises, naming the index
+        return finish(found[0]), found[1] if moves else index_map(found[1], nnz)  # type: ignore[index]
+
+    return by_row_pointers
 
 
 def _at_vectors(A: SparseTensor, wanted: dict[int, Picks]) -> SparseTensor:
-    """Single numbers move in the same pass as the coordinates, unless a gradient needs the index map."""
-    values = A._values
-    moves = values.ndim == 1 and is_untracked(values) and values.shape[0] == A._pattern.raw_coords.shape[1]
-    pattern, found, are_values = _pick(A._pattern, wanted, packed(values) if moves else None)
-    return wrap(pattern, found if are_values else gather(values, *_as_map(found, A.nnz)))
-
-
-_as_map = structural(index_map)
+    vectors, names = zip(*wanted.values())
+    options = tuple(wanted), names, not is_untracked(A._values)
+    pattern, found = prepared(_prepare, options, A, *vectors)(A, *vectors)
+    return wrap(pattern, gather(A._values, *found) if isinstance(found, IndexMap) else found)
 
 
 @structural

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from sparsa.arguments import Blocksize, simplest
 from sparsa.entries import wrap
-from sparsa.kernels.plans import Key, Plans
-from sparsa.kernels.records import UNSORTED
+from sparsa.kernels.memory import as_dtype, index_dtype
+from sparsa.kernels.plans import Key, Plans, attach
+from sparsa.kernels.records import INCREASING, UNSORTED
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.structure import is_modest
-from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.pattern import Pattern
 from sparsa.primitives import gather
-from sparsa.primitives.indices import IndexMap, index_map, narrow
+from sparsa.primitives.indices import IndexMap, index_map, narrow, ordering
 from sparsa.torch_internals import structural
 
 if TYPE_CHECKING:
@@ -50,11 +51,19 @@ def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | No
     return slots if order is None else order[slots] if high - low == 1 else order[slots].sort().values
 
 
-def in_stored_order(coords: Tensor, grid: list[int], dims: list[int], block: Blocksize, is_increasing: bool) -> Pattern:
-    """The pattern whose dimensions are `dims`, sorted, from coordinates and sizes in the order of `dims`."""
-    order = tuple(sorted(range(len(dims)), key=dims.__getitem__))
-    pattern = trusted_pattern(coords, grid, None, is_increasing or None)
-    return pattern.hold(pattern.raw_coords, order, tuple(map(grid.__getitem__, order)), block, pattern.is_increasing)
+def in_stored_order(
+    grid: list[int], dims: list[int], block: Blocksize, is_increasing: bool
+) -> Callable[[Tensor], Pattern]:
+    """From coordinates with the sizes `grid` in the order of `dims`, the pattern with those dimensions sorted."""
+    axes = tuple(sorted(range(len(dims)), key=dims.__getitem__))
+    sizes, dtype = tuple(map(grid.__getitem__, axes)), index_dtype(max(grid, default=0))
+
+    def holding(coords: Tensor) -> Pattern:
+        coords = as_dtype(coords, dtype).contiguous()
+        order = INCREASING if is_increasing else ordering(coords)
+        return object.__new__(Pattern).hold(attach(coords, order), axes, sizes, block, order == INCREASING)
+
+    return holding
 
 
 def _narrowed(pattern: Pattern, items: Sequence[int | range]) -> tuple[Pattern, slice | IndexMap]:
@@ -71,7 +80,7 @@ def _narrowed(pattern: Pattern, items: Sequence[int | range]) -> tuple[Pattern, 
         del cut[first]
     coords, entries = narrow(pattern.raw_coords, slice(0, pattern.nnz) if entries is None else entries, cut, kept)
     is_increasing = pattern.is_increasing and all([steps.step > 0 for steps in kept.values()])
-    narrowed = in_stored_order(coords, [*map(len, kept.values())], dims, pattern.block, is_increasing)
+    narrowed = in_stored_order([*map(len, kept.values())], dims, pattern.block, is_increasing)(coords)
     return narrowed, entries if isinstance(entries, slice) else index_map(entries, pattern.nnz, distinct=True)
 
 
