@@ -59,7 +59,9 @@ def _strides(shape: Sequence[int]) -> tuple[int, ...]:
 def allocator(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
     """`empty` with its choices made, for a prepared call."""
     dtype = dtype or like.dtype
-    if like.is_cpu and math.prod(shape) * dtype.itemsize < 2 * _HUGE_PAGE:
+    if (size := math.prod(shape) * dtype.itemsize) >= 2 * _HUGE_PAGE:
+        require_room(f"an array of shape {tuple(shape)}", size, like.device)  # before any plan is made for it
+    elif like.is_cpu:
         return partial(empty_on_cpu, tuple(shape), _strides(shape), dtype)
     return partial(empty, shape, like.new_empty(0), dtype)
 

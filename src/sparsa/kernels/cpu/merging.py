@@ -191,12 +191,10 @@ class _Sources(Union):
 
 def merge(a: Tensor, b: Tensor, shape: Sequence[int]) -> tuple[Tensor, Union]:
     """The union of two sets of increasing coordinates, neither of them empty, and how they lie in it."""
-    shifts = None
-    if len(shape) > 2 or a.dtype != torch.int32:
-        bits, *shifts = reversed([*itertools.accumulate((size - 1).bit_length() for size in reversed(shape))])
-        if bits > 63:
-            return reference.merge(a, b, shape)
-    sets = _Sets(columns(a), columns(b), None if shifts is None else words(shifts))
+    bits, *shifts = reversed([*itertools.accumulate(((size - 1).bit_length() for size in reversed(shape)), initial=0)])
+    if not 0 < bits <= 63:
+        return reference.merge(a, b, shape)
+    sets = _Sets(columns(a), columns(b), None if len(shape) <= 2 and a.dtype == torch.int32 else words(shifts))
     total = sets.a.nnz + sets.b.nnz
     tasks = task_count(2 * total)
     starts = _STREAMS * tasks + 1
