@@ -23,11 +23,12 @@ from sparsa.kernels.messages.expression import (
     program_of,
     rounded,
 )
+from sparsa.kernels.messages.passes import Where
 from sparsa.messages.functions import term_of
 from sparsa.messages.rewrites import leaf, unchanged
 from sparsa.messages.stand_in import StandIn, real, settle, stand_in
 from sparsa.pattern import Pattern
-from sparsa.primitives.messages import Call, Where, fused, is_fusable, pull_back, read_by_gradients, shared_extreme
+from sparsa.primitives.messages import Call, fused, is_fusable, pull_back, read_by_gradients, shared_extreme
 from sparsa.torch_internals import nothing_intercepts
 from sparsa.torch_internals.stand_ins import Tracking, tracking
 
