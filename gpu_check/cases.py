@@ -46,6 +46,7 @@ class Case(NamedTuple):
     pattern: Callable[[bool], sparsa.Pattern] = skewed
     channels: tuple[int, ...] = ()
     picks_entries: bool = False  # its backward pass uses the forward's output as indices
+    is_coarse: bool = False  # its inputs have four bits, so that products are exact and tie alike in every type
     allows_tf32: bool = False
 
     def inputs(self, small: bool) -> tuple[sparsa.Pattern, list[Tensor]]:
@@ -55,7 +56,8 @@ class Case(NamedTuple):
         sizes = {ROWS: pattern.shape[0], COLS: pattern.shape[1]}
         shapes = [(pattern.nnz, *(pattern.blocksize or ()), *self.channels), *self.shapes]
         spread = 1 if self.dtype.is_floating_point or self.dtype.is_complex else 3
-        return pattern, [(spread * torch.randn([sizes.get(n, n) for n in shape])).to(self.dtype) for shape in shapes]
+        numbers = [spread * torch.randn([sizes.get(n, n) for n in shape]) for shape in shapes]
+        return pattern, [(x.to(torch.float8_e4m3fn) if self.is_coarse else x).to(self.dtype) for x in numbers]
 
     def on(
         self, device: torch.device | str, inputs: tuple[sparsa.Pattern, list[Tensor]], computes: bool = True
@@ -113,9 +115,11 @@ CASES = {
     "product, int32 × 16": _product(torch.int32, 16),
     "product, bool × 16": _product(torch.bool, 16),
     "product by channel, float16": Case(sparsa.bspmm, HALF, ((COLS, 7, 4),), channels=(4,)),
-    "maximum, float32": Case(lambda A, x: sparsa.spmm(A, x, "max"), SINGLE, ((COLS, 33),), picks_entries=True),
+    "maximum, float32": Case(
+        lambda A, x: sparsa.spmm(A, x, "max"), SINGLE, ((COLS, 33),), picks_entries=True, is_coarse=True
+    ),
     "message, float32": Case(_scored, SINGLE, ((ROWS, 4, 12), (COLS, 4, 12), (48, 8)), channels=(8,)),
-    "message maximum, bfloat16": Case(_extreme, BRAIN, ((COLS, 33),)),
+    "message maximum, bfloat16": Case(_extreme, BRAIN, ((COLS, 33),), is_coarse=True),
     "softmax, float32": Case(lambda A: A.softmax(1).values, SINGLE),
     "attention, float32 × 32": _attention(SINGLE, 32),
     "attention, bfloat16 × 128": _attention(BRAIN, 128),

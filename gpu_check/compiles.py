@@ -5,17 +5,22 @@ code that would do so on the card, and then does nothing.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
+from gpu_check.cases import CASES
+from sparsa.kernels.backends import forced
+
 # The shared memory that one program may ask for, in KiB, by compute capability.
 CARDS = {75: 64, 80: 163, 86: 99, 90: 227}
+_LAUNCH_FIELDS = 9  # the grid, the stream, the function and the hooks come before a kernel's own arguments
 
 
 class Needs(NamedTuple):
@@ -52,8 +57,22 @@ class Driver:
         return {"max_shared_mem": CARDS[self.capability] * 1024}
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        from triton.runtime.jit import mangle_type
+
         self.kernel = source.fn.fn.__module__.rpartition(".")[2] + "." + source.fn.fn.__name__.lstrip("_")
-        return lambda *_: None
+
+        def launcher(*arguments: Any) -> None:
+            """Hold the arguments against what was compiled: a warm launch does not pass through Triton's checks."""
+            for n, (kind, x) in enumerate(zip(source.signature.values(), arguments[_LAUNCH_FIELDS:], strict=True)):
+                if kind == "constexpr":
+                    assert source.constants[n,] == x, (metadata.name, n)
+                elif kind.startswith("*"):
+                    assert mangle_type(x) == kind and not (source.attrs.get((n,)) and x.data_ptr() % 16), (
+                        metadata.name,
+                        n,
+                    )
+
+        return launcher
 
     def load_binary(self, name: str, binary: bytes, shared: int, device: int) -> tuple[int, int, int, int, int]:
         from triton import knobs
@@ -73,18 +92,23 @@ class Driver:
         pass
 
 
-def _compile_here(capability: int, cases: str) -> list[Needs]:
+@contextlib.contextmanager
+def pretending(capability: int) -> Iterator[Driver]:
+    """Send work on CPU tensors to the GPU's kernels, compiled for a card. Triton must not have been imported."""
     os.environ["TRITON_INTERPRET"] = "0"
     import triton
 
-    from gpu_check.cases import CASES
-    from sparsa.kernels.backends import forced
-
     triton.runtime.driver.set_active(driver := Driver(capability))
     with forced("gpu"):
+        yield driver
+
+
+def _compile_here(capability: int, cases: str) -> list[Needs]:
+    with pretending(capability) as driver:
         for driver.case in filter(re.compile(cases).search, CASES):
             case = CASES[driver.case]
-            case.on("cpu", case.inputs(small=True), computes=False)()
+            call = case.on("cpu", case.inputs(small=True), computes=False)
+            call(), call()
     return driver.loaded
 
 

@@ -188,8 +188,5 @@ def install() -> torch.device:
     GridExecutor._restore_args_dev = lambda *_: None
     InterpretedFunction.__call__ = _preparing_once(InterpretedFunction.__call__)
     InterpreterBuilder.create_dot = _widening(InterpreterBuilder.create_dot)
-    if hasattr(backends, "BY_DEVICE"):
-        backends.BY_DEVICE[NAME] = backends.BY_DEVICE["cuda"]
-    else:
-        backends._forced = "gpu"
+    backends.BY_DEVICE[NAME] = backends.BY_DEVICE["cuda"]
     return torch.device(NAME, 0)

@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+from support import Kind, dense, make
 from table import HARD_CASES, TABLE, Case
 
+import sparsa
 from gpu_check import checks, standin
+from sparsa.kernels.backends import forced
+from sparsa.ops.multiply.contraction import dense_einsum
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else standin.install()
 # These check the caller's indices, or find anew how many entries there are, on every call.
-SELECTIONS = {"squeeze", "item", "slices", "last", "picks", "pairs", "index_select", "unbind"}
+SELECTIONS = {"squeeze", "item", "slices", "last", "picks", "pairs", "index_select", "unbind", "linear"}
 
 
 def _moved(case):
@@ -33,6 +37,7 @@ def test_table(name, kind):
     assert name in SELECTIONS or not found, "\n".join(found)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.int32, torch.complex128], ids=str)
 @pytest.mark.parametrize(("name", "kind"), [case for case in HARD_CASES if TABLE[case[0]].dtypes == "all"])
 def test_table_in_other_types(name, kind, dtype):
@@ -42,3 +47,92 @@ def test_table_in_other_types(name, kind, dtype):
     with checks.waits(DEVICE) as found:
         case.run(*inputs)
     assert name in SELECTIONS or not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("check", [checks.new_graph, checks.loading])
+def test_scenario(check):
+    check(DEVICE)
+
+
+def _on_device(*shape):
+    return torch.randn(shape, dtype=torch.float64).to(DEVICE, non_blocking=True)
+
+
+INDEX = torch.tensor([3, 0, 3]).to(DEVICE)
+DERIVING = {
+    "add": lambda A, B: A + B,
+    "mul": lambda A, B: A * B,
+    "matmul": lambda A, B: A @ B,
+    "maximum": torch.maximum,
+    "cat": lambda A, B: torch.cat([A, B], 1),
+    "stack": lambda A, B: torch.stack([A, B]),
+    "coalesce": lambda A, B: A.T.coalesce(),
+    "rows": lambda A, B: A[INDEX],
+    "columns": lambda A, B: A[:, INDEX],
+    "slices": lambda A, B: A[1:4, ::2],
+    "tril": lambda A, B: A.tril(),
+    "reshape": lambda A, B: A.reshape(4, 9),
+}
+# These first merge each operand's repeats, which is a wait for each.
+COALESCING = {"mul", "matmul", "maximum"}
+
+
+@pytest.mark.parametrize("order", ["sorted", "messy"])
+@pytest.mark.parametrize("name", DERIVING)
+def test_deriving_a_pattern_waits_at_most_twice(name, order):
+    operands = [make(Kind((6, 6), nnz=14, order=order)) for _ in range(2)]
+    moved = [x.to(DEVICE) for x in operands]
+    with checks.waits(DEVICE) as found:
+        result = DERIVING[name](*moved)
+    assert len(found) <= (4 if order == "messy" and name in COALESCING else 2), "\n".join(found)
+    assert result.device == DEVICE
+    with forced("reference"):
+        torch.testing.assert_close(dense(result.cpu()), dense(DERIVING[name](*operands)))
+
+
+def test_constructors_wait_at_most_twice():
+    x = torch.randn(5, 7).relu()
+    arrays = [part.to(DEVICE) for part in (x, x.to_sparse_csr().crow_indices(), x.nonzero()[:, 1], x[x > 0])]
+    for build in (lambda: sparsa.from_dense(arrays[0]), lambda: sparsa.from_csr(*arrays[1:], x.shape)):
+        with checks.waits(DEVICE) as found:
+            A = build()
+        assert len(found) <= 2, "\n".join(found)
+        assert torch.equal(A.to_dense().cpu(), x)
+
+
+WARM = {
+    "apply": lambda A, x: A.apply(torch.sin),
+    "compare": lambda A, x: A > 0,
+    "add_eye": lambda A, x: A + sparsa.eye(6, dtype=A.dtype, device=DEVICE),
+    "pool": lambda A, x: sparsa.pool(x, [2, 4]),
+    "integers": lambda A, x: sparsa.einsum("ij,jk,kl->il", A.long(), x.long(), x.long().T),
+}
+
+
+@pytest.mark.parametrize("name", WARM)
+def test_a_warm_call_does_not_wait(name):
+    A, x = make(Kind((6, 6), nnz=14)).to(DEVICE), _on_device(6, 2)
+    WARM[name](A, x)
+    with checks.waits(DEVICE) as found:
+        WARM[name](A, x)
+    assert not found, "\n".join(found)
+
+
+def test_dense_integer_factors_too_large_to_multiply_out():
+    A, x, y = make(Kind((2, 300), nnz=50), torch.int64), *(torch.randint(-(2**20), 2**20, (300, 300)) for _ in range(2))
+    actual = dense_einsum(("i", "k"), (x.to(DEVICE), ("i", "j")), (y.to(DEVICE), ("j", "k")))
+    assert torch.equal(actual.cpu(), x @ y)
+    assert torch.equal(
+        sparsa.einsum("ij,ij,jk->k", A.to(DEVICE), x[:2].to(DEVICE), y.to(DEVICE)).cpu(), (dense(A) * x[:2]).sum(0) @ y
+    )
+
+
+def test_mixed_devices_are_refused():
+    A, x = make(Kind((4, 6))).to(DEVICE), torch.ones(6, dtype=torch.float64)
+    with pytest.raises(ValueError, match="cpu"):
+        A @ x
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.cat([A.values, x])
+    with checks.waits(DEVICE) as found:
+        A.values[A.values > 0].sum().item()
+    assert len(found) == 2

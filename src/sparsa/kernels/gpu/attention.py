@@ -1,5 +1,7 @@
 """Attention: scores, a running softmax and the weighted sum in one pass over each piece of a row."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,8 @@ from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.gpu.runtime import (
+    Bound,
     kernel,
-    launch,
     load_pieces,
     padded,
     split_grid,
@@ -17,11 +19,12 @@ from sparsa.kernels.gpu.runtime import (
     through,
     tiles,
 )
-from sparsa.kernels.gpu.schedule import schedule
-from sparsa.kernels.gpu.segments import extreme_of_pieces, rescale
-from sparsa.kernels.gpu.spmm import sum_parts, sum_pieces
-from sparsa.kernels.memory import empty
-from sparsa.kernels.records import Heads, Sizes
+from sparsa.kernels.gpu.schedule import Schedule, schedule
+from sparsa.kernels.gpu.segments import choosing, rescaling
+from sparsa.kernels.gpu.spmm import summing, summing_parts
+from sparsa.kernels.keeping import remember
+from sparsa.kernels.memory import accumulator, empty
+from sparsa.kernels.records import Heads, Launch, Sizes
 
 
 @triton.jit
@@ -34,10 +37,10 @@ def _head_rows(
 
 @kernel
 def _forward(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor,
-    order: tl.tensor, heads: tl.tensor, key_width: tl.tensor, value_width: tl.tensor, q: tl.tensor, k: tl.tensor,
-    v: tl.tensor, bias: tl.tensor, keep: tl.tensor, out: tl.tensor, scratch: tl.tensor, scores: tl.tensor,
-    tops: tl.tensor, scratch_tops: tl.tensor, totals: tl.tensor, scratch_totals: tl.tensor, scale: tl.float64,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, keep: tl.tensor, scale: tl.float64, scores: tl.tensor,
+    out: tl.tensor, tops: tl.tensor, totals: tl.tensor, scratch: tl.tensor, scratch_tops: tl.tensor,
+    scratch_totals: tl.tensor, starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor,
+    count: tl.tensor, cols: tl.tensor, order: tl.tensor, heads: tl.tensor, key_width: tl.tensor, value_width: tl.tensor,
     LOWEST: tl.constexpr, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     first, head = split_grid(count, PIECES)
@@ -75,10 +78,10 @@ def _forward(
 
 @kernel
 def _backward(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor,
-    order: tl.tensor, heads: tl.tensor, key_width: tl.tensor, value_width: tl.tensor, grad: tl.tensor, k: tl.tensor,
-    v: tl.tensor, keep: tl.tensor, out: tl.tensor, weights: tl.tensor, q_grad: tl.tensor, scratch: tl.tensor,
-    score_grad: tl.tensor, scale: tl.float64, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    grad: tl.tensor, k: tl.tensor, v: tl.tensor, keep: tl.tensor, out: tl.tensor, weights: tl.tensor, scale: tl.float64,
+    q_grad: tl.tensor, score_grad: tl.tensor, scratch: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    targets: tl.tensor, owners: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, heads: tl.tensor,
+    key_width: tl.tensor, value_width: tl.tensor, PIECES: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     first, head = split_grid(count, PIECES)
@@ -106,39 +109,76 @@ def _backward(
     )
 
 
-def _launch(function: triton.JITFunction, rows: Rows, heads: Heads, *arguments: Tensor | None, **named: float) -> None:
-    keys, values, pieces, like = padded(heads.key_width), padded(heads.value_width), schedule(rows), arguments[0]
-    assert like is not None
+def _over_pieces(function: triton.JITFunction, rows: Rows, heads: Heads, dtype: torch.dtype, **named: float) -> Bound:
+    keys, values, pieces = padded(heads.key_width), padded(heads.value_width), schedule(rows)
     each = min(max(512 // max(keys, values), 4), 128)
-    launch(
-        function, tiles(pieces.count, each) * heads.count, like.device,
-        pieces.starts, pieces.lengths, pieces.targets, pieces.owners, pieces.count, rows.cols, rows.order, *heads,
-        *arguments, **named, PIECES=each, KEYS=keys, VALUES=values, SUM=sum_type(like.dtype), num_warps=4,
+    return Bound(
+        function, tiles(pieces.count, each) * heads.count, rows.indptr.device, **pieces.arguments, **named,
+        owners=pieces.owners, cols=rows.cols, order=rows.order, heads=heads.count, key_width=heads.key_width,
+        value_width=heads.value_width, PIECES=each, KEYS=keys, VALUES=values, SUM=sum_type(dtype), num_warps=4,
     )  # fmt: skip
+
+
+def _joining(pieces: Schedule, heads: Heads, wide: torch.dtype) -> Launch:
+    """Join the parts of cut rows. Each counts by its share of the row's softmax."""
+    if pieces.rest is None:
+        return lambda *_: None
+    greatest, total = choosing(pieces.rest, None, heads.count, True, wide), summing_parts(pieces, heads.count, wide)
+    rescale = rescaling(pieces.owners[: pieces.parts], None, heads.count)
+    weighted_sum = summing(pieces.rest, None, Sizes(heads.value_width, heads.count), wide)
+
+    def launch(out: Tensor, tops: Tensor, totals: Tensor, parts: Tensor, part_tops: Tensor, shares: Tensor) -> None:
+        greatest(None, part_tops, tops)
+        rescale(part_tops, tops, shares, None, shares)
+        total(shares, totals)
+        rescale(shares, None, None, totals, shares)
+        weighted_sum(shares, parts, out)
+
+    return launch
+
+
+def _bind_forward(rows: Rows, heads: Heads, dtype: torch.dtype) -> Launch:
+    pieces, wide, shape = schedule(rows), accumulator(dtype), (rows.count, heads.count)
+    of_pieces = _over_pieces(_forward, rows, heads, dtype, LOWEST=torch.finfo(wide).min)
+    join, normalise = _joining(pieces, heads, wide), rescaling(rows.row_of_slot(), rows.order, heads.count)
+
+    def launch(operands: tuple, out: Tensor, weights: Tensor, scale: float) -> None:
+        tops, totals = empty(shape, weights), empty(shape, weights)
+        results = out, tops, totals, *(pieces.scratch(heads.count * n, out) for n in (heads.value_width, 1, 1))
+        of_pieces(*operands, scale, weights, *results)
+        join(*results)
+        normalise(weights, tops, None, totals, weights)
+
+    return launch
+
+
+def _bind_backward(rows: Rows, heads: Heads, dtype: torch.dtype) -> Launch:
+    pieces, width = schedule(rows), heads.count * heads.key_width
+    of_pieces, of_parts = _over_pieces(_backward, rows, heads, dtype), summing_parts(pieces, width, dtype)
+
+    def launch(operands: tuple, q_grad: Tensor, score_grad: Tensor, scale: float) -> None:
+        of_pieces(*operands, scale, q_grad, score_grad, scratch := pieces.scratch(width, q_grad))
+        of_parts(scratch, q_grad)
+
+    return launch
+
+
+def _launches(_: Rows) -> dict[tuple, Launch]:
+    return {}
+
+
+def _kept(bind: Callable[[Rows, Heads, torch.dtype], Launch], rows: Rows, heads: Heads, dtype: torch.dtype) -> Launch:
+    launches, key = rows.kept(_launches), (bind, heads, dtype)
+    return launches.get(key) or remember(rows, launches, key, bind(rows, heads, dtype))
 
 
 def attention(rows: Rows, operands: tuple, out: Tensor, weights: Tensor, heads: Heads, scale: float) -> None:
     """`weights = softmax(scale * q · k + bias)` over each row, and `out = Σ weights * keep * v`."""
-    pieces, tops, totals = schedule(rows), *(empty((rows.count, heads.count), weights) for _ in range(2))
-    parts, part_tops, shares = (pieces.scratch(heads.count * n, out) for n in (heads.value_width, 1, 1))
-    outputs = out, parts, weights, tops, part_tops, totals, shares
-    _launch(_forward, rows, heads, *operands, *outputs, scale=scale, LOWEST=torch.finfo(weights.dtype).min)
-    if pieces.rest is not None:  # each part of a cut row counts by its share of the row's softmax
-        assert parts is not None and part_tops is not None and shares is not None
-        parents = pieces.owners[: pieces.parts]
-        extreme_of_pieces(pieces.rest, None, None, part_tops, tops, heads.count, True)
-        rescale(parents, None, part_tops, shares, tops=tops, factors=shares)
-        sum_parts(pieces, shares, totals)
-        rescale(parents, None, shares, shares, totals=totals)
-        sum_pieces(pieces.rest, None, shares, parts, out, Sizes(heads.value_width, heads.count))
-    rescale(rows.row_of_slot(), rows.order, weights, weights, tops=tops, totals=totals)
+    _kept(_bind_forward, rows, heads, out.dtype)(operands, out, weights, scale)
 
 
 def attention_backward(
     rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float
 ) -> None:
     """The gradients of the queries and of the scores, from `grad, k, v, keep, out, weights`."""
-    pieces = schedule(rows)
-    parts = pieces.scratch(heads.count * heads.key_width, q_grad)
-    _launch(_backward, rows, heads, *operands, q_grad, parts, score_grad, scale=scale)
-    sum_parts(pieces, parts, q_grad)
+    _kept(_bind_backward, rows, heads, q_grad.dtype)(operands, q_grad, score_grad, scale)

@@ -140,6 +140,8 @@ def _launch(function: triton.JITFunction, rows: Rows, size: int, scale: float, *
     (_, height, heads, key_width), depth, value_width = q.shape, k.shape[1], v.shape[3]
     keys, values, card = padded(key_width, 16), padded(value_width, 16), multiplier(q.dtype, q.device)
     side = 64 if card.has_tensor_cores else 32
+    if function is _backward and keys + values > 2 * side:  # its sums would not fit in registers
+        side //= 2
     # The backward pass holds a tile of each of its four operands, in two layouts or two steps.
     while side > 16 and 4 * side * (keys + values) * card.itemsize > card.shared - 4 * side * side:
         side //= 2

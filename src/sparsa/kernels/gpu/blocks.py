@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels import reference
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.gpu.card import Multiplier, multiplier
 from sparsa.kernels.gpu.runtime import kernel, launch, padded, sum_type, tiles
@@ -74,6 +75,8 @@ def _tile(card: Multiplier, down: int, inner: int, across: int) -> tuple[int, in
 
 def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
     """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
+    if not x.is_floating_point():  # `tl.dot` has no 64-bit integers
+        return reference.block_spmm(rows, values, x, out)
     (height, depth), width, card = values.shape[2:], x.shape[-1], multiplier(x.dtype, x.device)
     band, step, features, stages = _tile(card, height, depth, width)
     launch(
@@ -86,6 +89,8 @@ def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
 
 def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
     """`out[h, e] = a[h, row(e)] @ b[h, col(e)].T`."""
+    if not a.is_floating_point():
+        return reference.block_sampled(rows, a, b, out)
     (height, depth), width, card = out.shape[2:], a.shape[-1], multiplier(a.dtype, a.device)
     band, features, step, stages = _tile(card, height, width, depth)
     launch(

@@ -1,10 +1,12 @@
 """Launching Triton kernels, and the steps that they share."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 def kernel(function: Callable[..., None]) -> triton.JITFunction:
@@ -16,15 +18,39 @@ def kernel(function: Callable[..., None]) -> triton.JITFunction:
     )
 
 
+def _selected(device: torch.device) -> contextlib.AbstractContextManager:
+    """Triton launches on the current device, wherever the operands are."""
+    is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
+
+
 def launch(
     kernel: triton.JITFunction, programs: int, device: torch.device, *arguments: object, **named: object
 ) -> None:
     """Run `programs` instances of `kernel`. The grid is flat, as only its first axis may exceed 65,535."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            kernel[(programs,)](*arguments, **named)
-    else:
+    with _selected(device):
         kernel[(programs,)](*arguments, **named)
+
+
+class Bound:
+    """`launch` with all but the kernel's leading operands fixed.
+
+    Triton's own search for the compiled code reads every argument, and takes longer than a small kernel runs. Of the
+    operands only the types and the alignment matter, so the code is kept by those.
+    """
+
+    def __init__(self, kernel: triton.JITFunction, programs: int, device: torch.device, **fixed: object) -> None:
+        self.kernel, self.grid, self.device, self.fixed = kernel, (programs, 1, 1), device, fixed
+        self.trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
+        self.compiled: dict[tuple, Callable[..., None]] = {}
+
+    def __call__(self, *operands: Tensor | float | None) -> None:
+        key = tuple([(x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x is None for x in operands])
+        with _selected(self.device):
+            if key in self.compiled:
+                self.compiled[key](*operands, *self.trailing)
+            elif code := self.kernel[self.grid](*operands, **self.fixed):  # the interpreter has none
+                self.compiled[key] = code[self.grid]
 
 
 def sum_type(dtype: torch.dtype) -> tl.dtype:

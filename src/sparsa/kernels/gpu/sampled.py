@@ -1,17 +1,16 @@
 """The sampled product."""
 
 import triton.language as tl
-from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
-from sparsa.kernels.gpu.runtime import kernel, launch, padded, split_grid, sum_type, through, tiles
-from sparsa.kernels.records import Sizes
+from sparsa.kernels.gpu.runtime import Bound, kernel, padded, split_grid, sum_type, through, tiles
+from sparsa.kernels.records import Launch, Sizes, Types
 
 
 @kernel
 def _sampled(
-    owners: tl.tensor, cols: tl.tensor, order: tl.tensor, nnz: tl.tensor, a: tl.tensor, b: tl.tensor,
-    out: tl.tensor, width: tl.tensor, channels: tl.tensor, feature_stride: tl.tensor, channel_stride: tl.tensor,
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, owners: tl.tensor, cols: tl.tensor, order: tl.tensor, nnz: tl.tensor,
+    width: tl.tensor, channels: tl.tensor, feature_stride: tl.tensor, channel_stride: tl.tensor,
     ENTRIES: tl.constexpr, CHANNELS: tl.constexpr, FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     first, tile = split_grid(nnz, ENTRIES)
@@ -29,15 +28,15 @@ def _sampled(
     tl.store(out + through(order, slot, stored) * channels + channel, tl.sum(total, 2).to(out.dtype.element_ty), live)
 
 
-def sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor, sizes: Sizes) -> None:
-    """`out[e] = a[row(e)] · b[col(e)]`, for each channel."""
+def sampled(rows: Rows, sizes: Sizes, types: Types) -> Launch:
+    """`out[e] = a[row(e)] · b[col(e)]` for each channel, from `(a, b, out)`."""
     width, channels, trailing = sizes[:3]
     together = padded(channels, most=32) if trailing else 1
     features = padded(width, most=64 // together)
     entries = min(2048 // (together * features), 256)
-    launch(
-        _sampled, tiles(rows.nnz, entries) * tiles(channels, together), a.device,
-        rows.row_of_slot(), rows.cols, rows.order, rows.nnz, a, b, out, width, channels,
-        *((channels, 1) if trailing else (1, width)),
-        ENTRIES=entries, CHANNELS=together, FEATURES=features, SUM=sum_type(a.dtype), num_warps=4,
+    return Bound(
+        _sampled, tiles(rows.nnz, entries) * tiles(channels, together), rows.indptr.device,
+        owners=rows.row_of_slot(), cols=rows.cols, order=rows.order, nnz=rows.nnz, width=width, channels=channels,
+        feature_stride=channels if trailing else 1, channel_stride=1 if trailing else width,
+        ENTRIES=entries, CHANNELS=together, FEATURES=features, SUM=sum_type(types.x), num_warps=4,
     )  # fmt: skip

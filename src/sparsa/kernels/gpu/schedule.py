@@ -33,6 +33,11 @@ class Schedule(NamedTuple):
     parts: int = 0
     rest: Schedule | None = None
 
+    @property
+    def arguments(self) -> dict[str, Tensor | int]:
+        """What every kernel over pieces takes, by name."""
+        return {"starts": self.starts, "lengths": self.lengths, "targets": self.targets, "count": self.count}
+
     def scratch(self, width: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
         """Room for the partial results of cut rows, if there can be any."""
         return empty((self.parts, width), like, dtype or accumulator(like.dtype)) if self.parts else None

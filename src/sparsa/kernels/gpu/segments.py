@@ -1,13 +1,15 @@
 """Extremes and softmax over groups of entries."""
 
+from functools import partial
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.gpu.runtime import (
+    Bound,
     kernel,
-    launch,
     load_pieces,
     padded,
     split_grid,
@@ -18,15 +20,15 @@ from sparsa.kernels.gpu.runtime import (
 )
 from sparsa.kernels.gpu.schedule import Schedule, schedule
 from sparsa.kernels.gpu.spmm import spmm
-from sparsa.kernels.memory import empty
-from sparsa.kernels.records import Sizes
+from sparsa.kernels.memory import accumulator, empty
+from sparsa.kernels.records import Launch, Sizes, Types
 
 
 @kernel
 def _extreme(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor,
-    values: tl.tensor, x: tl.tensor, labels: tl.tensor, out: tl.tensor, scratch: tl.tensor, winners: tl.tensor,
-    scratch_winners: tl.tensor, width: tl.tensor, IS_MAX: tl.constexpr, PIECES: tl.constexpr,
+    values: tl.tensor, x: tl.tensor, out: tl.tensor, winners: tl.tensor, labels: tl.tensor, scratch: tl.tensor,
+    scratch_winners: tl.tensor, starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor,
+    cols: tl.tensor, order: tl.tensor, width: tl.tensor, IS_MAX: tl.constexpr, PIECES: tl.constexpr,
     FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     first, tile = split_grid(count, PIECES)
@@ -55,43 +57,40 @@ def _extreme(
         store_pieces(winners, scratch_winners, target, width, feature, winner, mask)
 
 
-def extreme_of_pieces(
-    pieces: Schedule, rows: Rows | None, values: Tensor | None, x: Tensor, out: Tensor, width: int, is_max: bool,
-    winners: Tensor | None = None, labels: Tensor | None = None,
-) -> None:  # fmt: skip
-    """`extreme` on rows that are already cut. `labels` names the entry behind each element of `x`."""
-    cols, order = (None, None) if rows is None else (rows.cols, rows.order)
-    features, scratch = padded(width, most=32), pieces.scratch(width, x)
+def choosing(pieces: Schedule, rows: Rows | None, width: int, is_max: bool, dtype: torch.dtype) -> Launch:
+    """`extreme` on rows that are already cut. With no `rows`, slot `s` reads row `s` of `x`."""
+    features = padded(width, most=32)
     each = max(16, 128 // features)
-    scratch_winners = None if winners is None else pieces.scratch(width, x, torch.int64)
-    launch(
-        _extreme, tiles(pieces.count, each) * tiles(width, features), x.device,
-        pieces.starts, pieces.lengths, pieces.targets, pieces.count, cols, order, values, x, labels,
-        out, scratch, winners, scratch_winners, width,
-        IS_MAX=is_max, PIECES=each, FEATURES=features, SUM=sum_type(x.dtype), num_warps=4,
+    of_pieces = Bound(
+        _extreme, tiles(pieces.count, each) * tiles(width, features), pieces.starts.device, **pieces.arguments,
+        cols=rows and rows.cols, order=rows and rows.order, width=width,
+        IS_MAX=is_max, PIECES=each, FEATURES=features, SUM=sum_type(dtype), num_warps=4,
     )  # fmt: skip
-    if pieces.rest is not None and scratch is not None:
-        extreme_of_pieces(pieces.rest, None, None, scratch, out, width, is_max, winners, scratch_winners)
+    of_parts = pieces.rest and choosing(pieces.rest, None, width, is_max, dtype)
+
+    def launch(
+        values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None = None, labels: Tensor | None = None
+    ) -> None:
+        """`labels` names the entry behind each element of `x`."""
+        scratch, behind = pieces.scratch(width, x), None if winners is None else pieces.scratch(width, x, winners.dtype)
+        of_pieces(values, x, out, winners, labels, scratch, behind)
+        if of_parts:
+            of_parts(None, scratch, out, winners, behind)
+
+    return launch
 
 
-def extreme(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None, is_max: bool) -> None:
+def extreme(rows: Rows, width: int, is_max: bool, types: Types) -> Launch:
     """The greatest or least `values[e] * x[col(e)]` of each row, and the first entry that gives it, or -1."""
-    extreme_of_pieces(schedule(rows), rows, values, x, out, out.numel() // rows.count, is_max, winners)
+    launch = choosing(schedule(rows), rows, width, is_max, types.x)
+    return partial(launch, None) if types.values is None else launch
 
 
 @kernel
 def _rescale(
-    owners: tl.tensor,
-    order: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    scores: tl.tensor,
-    tops: tl.tensor,
-    factors: tl.tensor,
-    totals: tl.tensor,
-    out: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
+    scores: tl.tensor, tops: tl.tensor, factors: tl.tensor, totals: tl.tensor, out: tl.tensor, owners: tl.tensor,
+    order: tl.tensor, count: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, slot, channel = index < count, index // width, index % width
     place, row = through(order, slot, live) * width + channel, through(owners, slot, live) * width + channel
@@ -106,24 +105,29 @@ def _rescale(
     tl.store(out + place, score, live)
 
 
-def rescale(
-    owners: Tensor, order: Tensor | None, scores: Tensor, out: Tensor, *,
-    tops: Tensor | None = None, factors: Tensor | None = None, totals: Tensor | None = None,
-) -> None:  # fmt: skip
-    """`out[e] = exp(scores[e] - tops[i]) * factors[e] / totals[i]`, less any step whose operand is `None`.
+def rescaling(owners: Tensor, order: Tensor | None, width: int) -> Launch:
+    """`out[e] = exp(scores[e] - tops[i]) * factors[e] / totals[i]`, from `(scores, tops, factors, totals, out)`.
 
-    Slot `s` holds entry `e = order[s]` of row `i = owners[s]`.
+    A step whose operand is `None` is left out. Slot `s` holds entry `e = order[s]` of row `i = owners[s]`.
     """
-    count = out.numel()
-    arguments = owners, order, count, count // len(owners), scores, tops, factors, totals, out
-    launch(_rescale, tiles(count, 1024), out.device, *arguments, BLOCK=1024)
+    count = len(owners) * width
+    return Bound(
+        _rescale, tiles(count, 1024), owners.device, owners=owners, order=order, count=count, width=width, BLOCK=1024
+    )
 
 
-def softmax(rows: Rows, scores: Tensor, out: Tensor) -> None:
-    """The softmax of each row's scores, for each channel. `out` has the accumulator type."""
-    width = scores.numel() // rows.nnz
-    per_row = empty((rows.count, width), out)
-    extreme(rows, None, scores, per_row, None, True)
-    rescale(rows.row_of_slot(), rows.order, scores, out, tops=per_row)
-    spmm(rows, None, out, per_row, Sizes(width))
-    rescale(rows.row_of_slot(), rows.order, out, out, totals=per_row)
+def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
+    """The softmax of each row's scores, for each channel, from `(scores, out)`. `out` has the accumulator type."""
+    wide, rescale = accumulator(dtype), rescaling(rows.row_of_slot(), rows.order, width)
+    greatest, total = (
+        extreme(rows, width, True, Types(None, dtype, wide)),
+        spmm(rows, Sizes(width), Types(None, wide, wide)),
+    )
+
+    def launch(scores: Tensor, out: Tensor) -> None:
+        greatest(scores, per_row := empty((rows.count, width), out))
+        rescale(scores, per_row, None, None, out)
+        total(out, per_row)
+        rescale(out, None, None, per_row, out)
+
+    return launch

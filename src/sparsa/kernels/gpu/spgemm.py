@@ -9,6 +9,7 @@ from sparsa.kernels.gpu.runtime import kernel, launch, load_pieces, padded, spli
 from sparsa.kernels.gpu.schedule import Schedule, cut, longest_first
 from sparsa.kernels.gpu.spmm import sum_parts
 from sparsa.kernels.keeping import cache
+from sparsa.kernels.streams import is_capturing
 
 _SHORT_WALK = 64
 _ENOUGH_PIECES = 1 << 17  # to fill the largest card
@@ -21,9 +22,9 @@ def _either(first: tl.tensor, second: tl.tensor, takes_first: tl.tensor, slot: t
 
 @kernel
 def _spgemm(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, owners: tl.tensor, count: tl.tensor, c_rows: tl.tensor,
-    c_cols: tl.tensor, a_ptr: tl.tensor, a_cols: tl.tensor, a_order: tl.tensor, a: tl.tensor, b_ptr: tl.tensor,
-    b_cols: tl.tensor, b_order: tl.tensor, b: tl.tensor, out: tl.tensor, scratch: tl.tensor, width: tl.tensor,
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, scratch: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    targets: tl.tensor, owners: tl.tensor, count: tl.tensor, c_rows: tl.tensor, c_cols: tl.tensor, a_ptr: tl.tensor,
+    a_cols: tl.tensor, a_order: tl.tensor, b_ptr: tl.tensor, b_cols: tl.tensor, b_order: tl.tensor, width: tl.tensor,
     PIECES: tl.constexpr, CHANNELS: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     first, tile = split_grid(count, PIECES)
@@ -73,12 +74,14 @@ def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) 
     a_values, b_values, out = operands
     left, right, target = a.rows(), b.cols(), c.rows()
     pieces, width = cache.get((target, left, right), walks, walks, target, left, right), out.numel() // target.nnz
+    if is_capturing():
+        target.know(pieces, walks, id(pieces))  # the graph points into it, so it must outlast the cache
     channels, scratch = padded(width, most=16), pieces.scratch(width, out)
     launch(
         _spgemm, tiles(pieces.count, 32) * tiles(width, channels), out.device,
-        pieces.starts, pieces.lengths, pieces.targets, pieces.owners, pieces.count, target.row_of_slot(), target.cols,
-        left.indptr, left.cols, left.order, a_values, right.indptr, right.cols, right.order, b_values, out, scratch,
-        width, PIECES=32, CHANNELS=channels, num_warps=1,
+        a_values, b_values, out, scratch, **pieces.arguments, owners=pieces.owners, c_rows=target.row_of_slot(),
+        c_cols=target.cols, a_ptr=left.indptr, a_cols=left.cols, a_order=left.order, b_ptr=right.indptr,
+        b_cols=right.cols, b_order=right.order, width=width, PIECES=32, CHANNELS=channels, num_warps=1,
         SUM=tl.float64 if out.is_floating_point() else tl.int64,  # the searches hide its cost
     )  # fmt: skip
     sum_parts(pieces, scratch, out)

@@ -1,12 +1,15 @@
 """Sparse × dense."""
 
+from functools import partial
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.gpu.runtime import (
+    Bound,
     kernel,
-    launch,
     load_pieces,
     padded,
     split_grid,
@@ -16,13 +19,14 @@ from sparsa.kernels.gpu.runtime import (
     tiles,
 )
 from sparsa.kernels.gpu.schedule import Schedule, schedule
-from sparsa.kernels.records import Sizes
+from sparsa.kernels.memory import accumulator
+from sparsa.kernels.records import Launch, Sizes, Types
 
 
 @kernel
 def _spmm(
-    starts: tl.tensor, lengths: tl.tensor, targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor,
-    values: tl.tensor, x: tl.tensor, out: tl.tensor, scratch: tl.tensor, stride: tl.tensor, repeat: tl.tensor,
+    values: tl.tensor, x: tl.tensor, out: tl.tensor, scratch: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    targets: tl.tensor, count: tl.tensor, cols: tl.tensor, order: tl.tensor, stride: tl.tensor, repeat: tl.tensor,
     channels: tl.tensor, HAS_CHANNELS: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr,
     FEATURES: tl.constexpr, SUM: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,30 +56,42 @@ def _spmm(
     store_pieces(out, scratch, through(targets, piece, exists), stride, feature, total, exists & (feature < stride))
 
 
-def sum_pieces(
-    pieces: Schedule, rows: Rows | None, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes
-) -> None:
+def summing(pieces: Schedule, rows: Rows | None, sizes: Sizes, dtype: torch.dtype) -> Launch:
     """`spmm` on rows that are already cut. With no `rows`, slot `s` reads row `s` of `values` and of `x`."""
-    stride, (cols, order) = sizes.width * sizes.channels, (None, None) if rows is None else (rows.cols, rows.order)
-    features = padded(stride, most=64 if x.itemsize == 2 and stride % 16 == 0 else 32)  # 128 bytes a transaction
+    stride = sizes.width * sizes.channels
+    features = padded(stride, most=64 if dtype.itemsize == 2 and stride % 16 == 0 else 32)  # 128 bytes a transaction
     is_long = rows is None or rows.nnz > 8 * rows.count
     lanes = max(8 // features, 1) if is_long else 1  # narrow rows share a piece, to coalesce their loads
-    each, scratch = max(16, 128 // (features * lanes)), pieces.scratch(stride, x)
-    launch(
-        _spmm, tiles(pieces.count, each) * tiles(stride, features), x.device,
-        pieces.starts, pieces.lengths, pieces.targets, pieces.count, cols, order, values, x, out, scratch,
-        stride, 1 if sizes.trailing else sizes.width, sizes.channels, HAS_CHANNELS=sizes.channels > 1,
-        PIECES=each, LANES=lanes, FEATURES=features, SUM=sum_type(x.dtype), num_warps=4,
+    each = max(16, 128 // (features * lanes))
+    of_pieces = Bound(
+        _spmm, tiles(pieces.count, each) * tiles(stride, features), pieces.starts.device, **pieces.arguments,
+        cols=rows and rows.cols, order=rows and rows.order, stride=stride, repeat=1 if sizes.trailing else sizes.width,
+        channels=sizes.channels, HAS_CHANNELS=sizes.channels > 1, PIECES=each, LANES=lanes, FEATURES=features,
+        SUM=sum_type(dtype), num_warps=4,
     )  # fmt: skip
-    sum_parts(pieces, scratch, out)
+    of_parts = summing_parts(pieces, stride, dtype)
+
+    def launch(values: Tensor | None, x: Tensor, out: Tensor) -> None:
+        of_pieces(values, x, out, scratch := pieces.scratch(stride, x))
+        of_parts(scratch, out)
+
+    return launch
+
+
+def summing_parts(pieces: Schedule, width: int, dtype: torch.dtype) -> Launch:
+    """Add up the parts of the rows that were cut, from `(scratch, out)`."""
+    if pieces.rest is None:
+        return lambda scratch, out: None
+    return partial(summing(pieces.rest, None, Sizes(width), accumulator(dtype)), None)
 
 
 def sum_parts(pieces: Schedule, scratch: Tensor | None, out: Tensor) -> None:
-    """Add up the parts of the rows that were cut."""
-    if pieces.rest is not None and scratch is not None:
-        sum_pieces(pieces.rest, None, None, scratch, out, Sizes(scratch.shape[1]))
+    """`summing_parts`, once."""
+    if scratch is not None:
+        summing_parts(pieces, scratch.shape[1], scratch.dtype)(scratch, out)
 
 
-def spmm(rows: Rows, values: Tensor | None, x: Tensor, out: Tensor, sizes: Sizes) -> None:
-    """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`. No values means ones."""
-    sum_pieces(schedule(rows), rows, values, x, out, sizes)
+def spmm(rows: Rows, sizes: Sizes, types: Types) -> Launch:
+    """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`, from `(values, x, out)`. No values means ones."""
+    launch = summing(schedule(rows), rows, sizes, types.x)
+    return partial(launch, None) if types.values is None else launch
