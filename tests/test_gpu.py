@@ -14,7 +14,6 @@ from unittest.mock import Mock, call
 
 import pytest
 import torch
-from sparsa.kernels.streams import StreamOrder
 
 import sparsa
 from gpu_check.__main__ import JOBS, main, report
@@ -24,6 +23,7 @@ from gpu_check.runner import run
 from sparsa.errors import warn_slow
 from sparsa.kernels import backends
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.streams import StreamOrder
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")

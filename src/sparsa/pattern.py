@@ -14,7 +14,7 @@ from sparsa.coordinates import Coordinates
 from sparsa.kernels.memory import as_dtype, index_dtype
 from sparsa.kernels.plans import attach, plans_of
 from sparsa.kernels.records import INCREASING
-from sparsa.primitives.indices import checked_indices, ordering, validated
+from sparsa.primitives.indices import checked_indices, known_ordering, validated
 from sparsa.torch_internals import has_no_data, structural, unwrapped
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
@@ -110,10 +110,11 @@ def trusted_pattern(
 ) -> Pattern:
     """A pattern that takes over coordinates known to be in range. Call it from a `structural` function.
 
-    `increasing` says whether they are known to be sorted with no repeats; by default they are read to find out.
+    `increasing` says whether they are known to be sorted with no repeats; by default they are read to find out,
+    unless that would wait for a device.
     """
     coords = as_dtype(coords, index_dtype(max(grid, default=0))).contiguous().detach()
-    order = ordering(coords) if increasing is None else INCREASING if increasing else None
+    order = known_ordering(coords) if increasing is None else INCREASING if increasing else None
     axes = tuple(range(len(grid)))
     return object.__new__(Pattern).hold(attach(coords, order), axes, tuple(grid), blocksize, order == INCREASING)
 

@@ -10,10 +10,18 @@ from torch import Tensor
 from sparsa.arguments import Blocksize, as_blocksize, as_indices, as_shape, as_tensor
 from sparsa.entries import check_device
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.records import OUTSIDE, UNSORTED
+from sparsa.kernels.records import INCREASING, OUTSIDE
 from sparsa.ops.operation import operation
 from sparsa.pattern import Pattern, grid_of, shape_of, smallest_shape, trusted_pattern
-from sparsa.primitives.indices import arange, copy_checked, fill_ranges, offsets_of, unravel, validated
+from sparsa.primitives.indices import (
+    append_checked,
+    arange,
+    copy_pointers,
+    fill_ranges,
+    offsets_of,
+    unravel,
+    validated,
+)
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced, unwrapped
 
@@ -97,17 +105,10 @@ def _refuse_pointers(indptr: Tensor, count: int) -> NoReturn:
 
 def _flat_pointers(indptr: Tensor, count: int) -> Tensor:
     """A checked copy of the pointers, as one array over the whole batch."""
-    items, flat = indptr.view(-1, indptr.shape[-1]), empty((1, indptr.numel()), indptr, index_dtype(count))
-    order = copy_checked(indptr.view(1, -1), [count + 1], flat)
-    if indptr.ndim == 1:
-        is_valid = order > UNSORTED and flat[0, :: max(len(indptr) - 1, 1)].tolist() in ([0, count], [0] * (count == 0))
-    else:
-        is_valid = order != OUTSIDE and not (
-            (items[:, 0] != 0).any() or (items[:, -1].long() != count).any() or (items[:, 1:] < items[:, :-1]).any()
-        )
-    if not is_valid:
+    items = indptr.view(-1, indptr.shape[-1])
+    if not copy_pointers(items, count, copy := empty(items.shape, indptr, index_dtype(count))):
         _refuse_pointers(indptr.long(), count)
-    return flat[0] if indptr.ndim == 1 else offsets_of(items.diff().flatten()).to(index_dtype(count * len(items)))
+    return copy[0] if indptr.ndim == 1 else offsets_of(copy.diff().flatten()).to(index_dtype(count * len(items)))
 
 
 @structural
@@ -122,9 +123,9 @@ def _expanded(indptr: Tensor, indices: Tensor, grid: tuple[int, ...], block: Blo
     else:
         lines = empty(coords.shape[1:], coords, index_dtype(len(pointers)))
         unravel(fill_ranges(pointers, lines), stored[:-1], coords[:-1])
-    if copy_checked(indices, stored[-1:], coords[-1:]) == OUTSIDE:
+    if (order := append_checked(indices, stored[-1], coords)) == OUTSIDE:
         validated(torch.cat([coords[:-1].long(), indices])[dims], grid)  # raises, naming the entry
-    pattern = trusted_pattern(coords, stored, block and (block[axis], block[-3 - axis]))
+    pattern = trusted_pattern(coords, stored, block and (block[axis], block[-3 - axis]), order == INCREASING)
     pattern.plans.know_row_pointers(pattern.key(range(len(grid) - 1)), pointers)
     return pattern if axis == -2 else pattern.permuted(dims)
 

@@ -21,7 +21,6 @@ from sparsa.kernels.forks import no_fork
 from sparsa.kernels.records import Heads, Launch, Pick, Sizes, Sorted, Types
 from sparsa.torch_internals import require_data
 
-_TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}  # any other device gets the reference
 _forced: str | None = None
 
@@ -31,7 +30,8 @@ class IndexKernels(Protocol):
 
     def contiguous(self, tensor: Tensor, /) -> Tensor: ...
     def copy_checked(self, indices: Tensor, shape: Sequence[int], out: Tensor, /) -> int: ...
-    def ordering(self, coords: Tensor, /) -> int: ...
+    def copy_pointers(self, indptr: Tensor, count: int, out: Tensor, /) -> bool: ...
+    def append_checked(self, indices: Tensor, size: int, coords: Tensor, /) -> int: ...
     def known_ordering(self, coords: Tensor, /) -> int: ...
     def linear(self, coords: Tensor, strides: Sequence[int], dtype: torch.dtype, /) -> Tensor: ...
     def unravel(self, ids: Tensor, sizes: Sequence[int], out: Tensor, /) -> None: ...
@@ -90,23 +90,28 @@ def _load(name: str) -> ModuleType:
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _lacks_triton() -> str | None:
+    """Why the GPU's kernels cannot run here, if they cannot."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    return _load("gpu.card").unusable()
 
 
 def _name_for_device(tensor: Tensor) -> str:
     name = _forced or ("cpu" if tensor.is_cpu else BY_DEVICE.get(tensor.device.type, "reference"))
-    return "reference" if name == "gpu" and not _has_triton() else name
+    if name == "gpu" and not _forced and (reason := _lacks_triton()):
+        warn_slow(f"{reason}: using plain torch operations")
+        return "reference"
+    return name
 
 
 def backend_name(tensor: Tensor) -> str:
     """Which kernels compute on the values in `tensor`: "cpu", "gpu" or "reference"."""
     name = _name_for_device(tensor)
-    if name == "gpu" and tensor.dtype not in _TRITON_DTYPES:
-        name = "reference"
-    if name == "reference" and not (_forced or tensor.is_meta) and (tensor.is_floating_point() or tensor.is_complex()):
+    is_untuned = tensor.is_complex() if name == "gpu" else name == "reference" and tensor.device.type not in BY_DEVICE
+    if is_untuned and not _forced:
         warn_slow(f"no tuned kernels for {tensor.dtype} on {tensor.device.type}: using plain torch operations")
-    return name
+    return "reference" if is_untuned else name
 
 
 def index_kernels(tensor: Tensor) -> IndexKernels:

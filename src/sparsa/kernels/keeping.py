@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from sparsa.kernels.streams import is_capturing
+
 T = TypeVar("T")
 
 DEFAULT_BUDGET = 512 << 20
@@ -37,6 +39,8 @@ class Keeper:
         """`build(self, *arguments)`, computed once. The arguments must have few possible values."""
         key = (build, *arguments)
         if key not in self._kept:
+            if is_capturing():
+                return build(self, *arguments)
             self._kept.setdefault(key, plan := build(self, *arguments))
             if self.account is not None:
                 cache.charge(self.account, plan)
@@ -125,6 +129,8 @@ class _Cache:
                 self._change(self._admit, entry, held)
             return held[0]
         value = build(*arguments)
+        if is_capturing():
+            return value
         entry = _Entry(key, owners, value)
         entry.size = entry.weigh(value)
         if self._entries.setdefault(key, entry) is entry:
@@ -193,6 +199,8 @@ if os.name == "posix":  # the thread that held the lock does not exist in a fork
 
 def remember(keeper: Keeper, calls: dict[Any, T], key: Hashable, call: T) -> T:
     """Put a prepared call in a table that `keeper` holds, in the place of the oldest if that is full."""
+    if is_capturing():
+        return call
     if len(calls) >= MOST_CALLS and key not in calls:
         calls.pop(next(iter(calls.copy()), None), None)
     elif keeper.account is not None and key not in calls:

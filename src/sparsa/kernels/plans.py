@@ -13,6 +13,7 @@ from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.keeping import Keeper
 from sparsa.kernels.memory import empty, index_dtype, packed
 from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED
+from sparsa.kernels.streams import StreamOrder
 
 Key = tuple[int, ...]
 
@@ -24,12 +25,14 @@ class Plans(Keeper):
         order: How the coordinates are ordered, or `None` if that is not known.
         distinct: Whether they are known to hold no column twice.
         calls: The prepared calls that read them.
+        streams: What orders their use, on a device that has streams.
     """
 
     def __init__(self, coords: Tensor, order: int | None = None, distinct: bool = False, trusted: bool = True) -> None:
         self._kept, self.calls = {}, dict[Any, Any]()
         self.coords = coords.detach()  # an alias, as `coords` refers to this object
         self.order, self.distinct, self.trusted = order, distinct or order == INCREASING, trusted
+        self.streams = StreamOrder(coords.device, [self.coords, self._kept]) if coords.is_cuda else None
 
     def __reduce__(self) -> Any:
         return type(None), ()  # plans are never pickled or copied
@@ -117,4 +120,7 @@ def attach(coords: Tensor, order: int | None = None, distinct: bool = False) -> 
 
 def plans_of(coords: Tensor) -> Plans:
     """The kept plans of `coords`. Those from elsewhere, such as an exported program, are checked and planned anew."""
-    return getattr(coords, "sparsa_plans", None) or Plans(packed(coords), trusted=False)
+    plans = getattr(coords, "sparsa_plans", None) or Plans(packed(coords), trusted=False)
+    if plans.streams is not None:
+        plans.streams.build()
+    return plans

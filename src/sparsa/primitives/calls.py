@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from sparsa.kernels.keeping import MOST_VARIANTS, remember
+from sparsa.kernels.streams import is_capturing
 from sparsa.torch_internals import forward_ad, guard, hide_from_dynamo, is_plain, keep_whole, nothing_intercepts
 
 
@@ -78,10 +79,14 @@ class Call:
 
     def _prepare(self, operands: Sequence[Tensor], rest: tuple) -> _Variant:
         kernel = self.routes.prepare(*operands, *rest)
+        for coords in rest[: self.routes.coords]:
+            if streams := getattr(getattr(coords, "sparsa_plans", None), "streams", None):
+                kernel = streams.reading(kernel)
         untracked, tracked = self.routes.eager(kernel, self.where)
         is_tracked = any([operand is not None and operand.requires_grad for operand in operands])
         variant = _Variant(guard(operands), untracked, tracked if is_tracked else None, kernel)
-        self.variants = (variant, *self.variants[: MOST_VARIANTS - 1])
+        if not is_capturing():
+            self.variants = (variant, *self.variants[: MOST_VARIANTS - 1])
         return variant
 
 

@@ -58,9 +58,24 @@ checked_indices: Callable[[Tensor, Sequence[int]], Tensor] = constant(
 )
 
 
-def ordering(columns: Tensor) -> int:
-    """Whether the columns are `UNSORTED`, `SORTED` or `INCREASING`."""
-    return index_kernels(columns).ordering(columns)
+def known_ordering(columns: Tensor) -> int:
+    """Whether the columns are `SORTED` or `INCREASING`; else, or if finding out would wait for a device, `UNSORTED`."""
+    return index_kernels(columns).known_ordering(columns)
+
+
+def copy_pointers(indptr: Tensor, count: int, out: Tensor) -> bool:
+    """Copy rows of pointers to `out`, and say whether each runs from 0 to `count` and never decreases."""
+    return index_kernels(indptr).copy_pointers(indptr, count, out)
+
+
+def append_checked(indices: Tensor, size: int, coords: Tensor) -> int:
+    """Copy a row of `indices` to the last row of `coords`. Gives how `coords` are ordered, or `OUTSIDE`."""
+    return index_kernels(indices).append_checked(indices, size, coords)
+
+
+def rows_of(coords: Tensor, axes: Sequence[int]) -> Tensor:
+    """`coords[axes]`, which would wait while the list is sent to the device."""
+    return torch.stack([coords[axis] for axis in axes]) if axes else coords[:0]
 
 
 def key_of(axes: Sequence[int], grid: Sequence[int], dims: Iterable[int]) -> Key:
@@ -159,7 +174,7 @@ def narrow(
 
 def _other_coordinates(plans: Plans, key: Key, axes: tuple[int, ...]) -> Tensor:
     coords, order = plans.coords, plans.groups(key).order
-    others = coords[len(coords) - len(axes) :] if axes[:1] == (len(coords) - len(axes),) else coords[list(axes)]
+    others = coords[len(coords) - len(axes) :] if axes[:1] == (len(coords) - len(axes),) else rows_of(coords, axes)
     return others if order is None else take(others, order)
 
 

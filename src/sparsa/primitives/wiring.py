@@ -27,6 +27,7 @@ from sparsa.torch_internals import (
 )
 
 _library = torch.library.Library("sparsa", "DEF")
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # a first call builds plans, which must outlive the graph's memory pool
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -47,7 +48,7 @@ class _Operator:
     routes: Routes
 
     def __init__(self, schema: str, prepare: Callable, fake: Callable) -> None:
-        self.name, self.prepare = _library.define(schema), prepare
+        self.name, self.prepare = _library.define(schema, tags=_TAGS), prepare
         tensors = re.findall(r"Tensor\?? (\w+)", schema)
         self.tensors, self.operands = len(tensors), sum(not name.endswith("coords") for name in tensors)
         _library.impl(self.name, self._launch, "CompositeExplicitAutograd")

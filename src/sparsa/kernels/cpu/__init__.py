@@ -3,6 +3,7 @@
 from sparsa.kernels.cpu.attention import attention, attention_backward
 from sparsa.kernels.cpu.block_attention import block_attention, block_attention_backward, fuses_blocks
 from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
+from sparsa.kernels.cpu.compressed import append_checked, copy_pointers
 from sparsa.kernels.cpu.coordinates import copy_checked, known_ordering, linear, ordering, unravel
 from sparsa.kernels.cpu.merging import merge
 from sparsa.kernels.cpu.moves import contiguous, expand_ranges, fill_ranges, move, place, shift_ranges

@@ -13,8 +13,10 @@ from sparsa.kernels.reference.numeric import (
     sum_by_id,
 )
 from sparsa.kernels.reference.structure import (
+    append_checked,
     contiguous,
     copy_checked,
+    copy_pointers,
     count_nonzero,
     expand_ranges,
     fill_ranges,

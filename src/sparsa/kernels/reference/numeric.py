@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.records import Launch, Sizes, Types
-from sparsa.kernels.reference.structure import CHUNK_ELEMENTS, product_terms
+from sparsa.kernels.reference.structure import CHUNK_ELEMENTS, ProductTerms
 
 
 def interleaves(dtype: torch.dtype, channels: int) -> bool:
@@ -159,8 +159,8 @@ def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) 
     a_values, b_values, out = (values.view(rows.nnz, -1) for values, rows in zip(operands, all_rows))
     a_values, b_values = (v if r.order is None else v[r.order] for v, r in ((a_values, a_rows), (b_values, b_rows)))
     wanted, sums = c_rows.row_of_slot().long() * c_rows.col_count + c_rows.cols, _sums_like(out)  # type: ignore[operator]
-    for a_slots, b_slots, keys in product_terms(a_rows, b_rows, out.shape[1]):
+    for a_slots, b_slots, keys in ProductTerms(a_rows, b_rows, out.shape[1]):
         slots = torch.searchsorted(wanted, keys).clamp_(max=c_rows.nnz - 1)
-        hit = wanted[slots] == keys
-        _add_at(sums, slots[hit], a_values[a_slots[hit]] * b_values[b_slots[hit]])
+        hit = (wanted[slots] == keys)[:, None]
+        _add_at(sums, slots, torch.where(hit, a_values[a_slots] * b_values[b_slots], 0))
     out[slice(None) if c_rows.order is None else c_rows.order] = sums.to(out.dtype)

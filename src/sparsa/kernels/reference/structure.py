@@ -1,17 +1,19 @@
-"""Work on indices, in plain torch."""
+"""Work on indices, in plain torch. A function that must learn something from the device reads it all at once."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Rows, Union
+from sparsa.kernels.keeping import cache
 from sparsa.kernels.memory import index_dtype, packed
 from sparsa.kernels.records import INCREASING, OUTSIDE, SORTED, UNSORTED, Launch, Pick, Sorted
 
 CHUNK_ELEMENTS = 1 << 22  # the size of temporaries that would otherwise grow with the work
+_MOST_CHUNKS = 4096  # their bounds are read before their number is known
 
 contiguous = packed
 
@@ -24,15 +26,30 @@ def _least_step(coords: Tensor) -> Tensor:
     return steps.min().sign()
 
 
-def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> int:
-    """Copy `indices` to `out`. Gives their `ordering`, or `OUTSIDE` unless all are inside `shape`."""
-    out.copy_(indices)
+def _checked_ordering(indices: Tensor, shape: Sequence[int], coords: Tensor) -> int:
     if not indices.numel():
-        return ordering(out)
-    step = _least_step(out) if out.shape[1] > 1 else out.new_ones(())
+        return ordering(coords)
+    step = _least_step(coords) if coords.shape[1] > 1 else coords.new_ones(())
     step, *bounds = torch.cat([step[None].long(), *torch.aminmax(indices.long(), dim=1)]).tolist()
     is_inside = min(bounds) >= 0 and all(high < size for high, size in zip(bounds[len(shape) :], shape))
     return SORTED + step if is_inside else OUTSIDE
+
+
+def copy_checked(indices: Tensor, shape: Sequence[int], out: Tensor) -> int:
+    """Copy `indices` to `out`. Gives their `ordering`, or `OUTSIDE` unless all are inside `shape`."""
+    return _checked_ordering(indices, shape, out.copy_(indices))
+
+
+def append_checked(indices: Tensor, size: int, coords: Tensor) -> int:
+    """Copy a row of `indices` to the last row of `coords`. Gives the `ordering` of `coords`, or `OUTSIDE`."""
+    coords[-1:] = indices
+    return _checked_ordering(indices, [size], coords)
+
+
+def copy_pointers(indptr: Tensor, count: int, out: Tensor) -> bool:
+    """Copy rows of pointers to `out`, and say whether each runs from 0 to `count` and never decreases."""
+    out.copy_(wide := indptr.long())
+    return not ((wide[:, 0] != 0) | (wide[:, -1] != count) | (wide[:, 1:] < wide[:, :-1]).any(1)).any()
 
 
 def ordering(coords: Tensor) -> int:
@@ -82,18 +99,31 @@ def _sort_keys(coords: Tensor, shape: Sequence[int]) -> Iterator[Tensor]:
     yield linear(coords, strides, index_dtype(span))
 
 
+def _run_numbers(is_new: Tensor) -> Tensor:
+    """The run that each item is in, given which of those after the first start one."""
+    return torch.nn.functional.pad(is_new.cumsum(0, dtype=index_dtype(len(is_new))), (1, 0))
+
+
+def _run_starts(runs: Tensor, count: int) -> Tensor:
+    return torch.searchsorted(runs, torch.arange(count, dtype=runs.dtype, device=runs.device))
+
+
 def sort(coords: Tensor, shape: Sequence[int]) -> Sorted:
     """Sort the columns of `coords` stably and merge repeats."""
-    nnz, order = coords.shape[1], None
-    if ordering(coords) == UNSORTED:
-        for key in _sort_keys(coords, shape):
-            order = key.argsort(stable=True) if order is None else order[key[order].argsort(stable=True)]
-        coords = coords[:, order]
-    is_first = coords.new_ones(nnz, dtype=torch.bool)
-    is_first[1:] = (coords[:, 1:] != coords[:, :-1]).any(0)
-    distinct = coords[:, is_first].contiguous()
-    ranks = None if distinct.shape[1] == nnz else is_first.cumsum(0, dtype=index_dtype(nnz)) - 1
-    return Sorted(distinct, None if order is None else order.to(index_dtype(nnz)), ranks)
+    if (nnz := coords.shape[1]) < 2:
+        return Sorted(coords.clone(), None, None)
+    first, *others = _sort_keys(coords, shape)
+    order = first.argsort(stable=True)
+    for key in others:
+        order = order[key[order].argsort(stable=True)]
+    coords = coords[:, order]
+    ranks = _run_numbers((coords[:, 1:] != coords[:, :-1]).any(0))
+    last, least_step = torch.stack([ranks[-1], order.diff().min()]).tolist()
+    has_repeats = last + 1 < nnz
+    distinct = coords[:, _run_starts(ranks, last + 1)] if has_repeats else coords
+    return Sorted(
+        distinct.contiguous(), order.to(ranks.dtype) if least_step < 0 else None, ranks if has_repeats else None
+    )
 
 
 class _Slots(Union):
@@ -144,11 +174,15 @@ def pick(rows: Rows, others: Tensor, wanted: Tensor, dtype: torch.dtype | None) 
 
 
 def _pick(rows: Rows, others: Tensor, wanted: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
-    wanted = wanted.long()
-    if ((wanted < -rows.count) | (wanted >= rows.count)).any():
+    if len(wanted) and not rows.count:
         return None
-    offsets = torch.cat([wanted.new_zeros(1), rows.lengths[wanted].cumsum(0)])
-    owners, slots = expand_ranges(rows.indptr[:-1][wanted], offsets)
+    wanted = wanted.long()
+    inside = wanted.clamp(-rows.count, rows.count - 1)
+    offsets = torch.nn.functional.pad(rows.lengths[inside].cumsum(0), (1, 0))
+    total, outside = torch.stack([offsets[-1], (inside != wanted).sum()]).tolist()
+    if outside:
+        return None
+    owners, slots = _expanded(rows.indptr[:-1][inside], offsets, total)
     entries = slots if rows.order is None else rows.order[slots]
     return torch.cat([owners[None], others[:, slots]]), entries if values is None else values[entries]
 
@@ -174,16 +208,21 @@ def fill_ranges(offsets: Tensor, owners: Tensor) -> None:
     owners.copy_(torch.repeat_interleave(offsets.diff(), output_size=len(owners)))
 
 
+def _expanded(starts: Tensor, offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    fill_ranges(offsets, owners := offsets.new_empty(total, dtype=index_dtype(len(offsets) - 1)))
+    return owners, (torch.arange(total, device=owners.device) + (starts - offsets[:-1])[owners]).to(starts.dtype)
+
+
 def expand_ranges(starts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """Lay ranges end to end, range `n` at `offsets[n]`: each slot's range, and its position counted from `starts`."""
-    owners = torch.repeat_interleave(offsets.diff()).to(index_dtype(len(offsets) - 1))
-    return owners, (torch.arange(len(owners), device=owners.device) + (starts - offsets[:-1])[owners]).to(starts.dtype)
+    return _expanded(starts, offsets, int(offsets[-1]))
 
 
 def shift_ranges(numbers: Tensor, bounds: list[int], amounts: list[int]) -> None:
     """Add `amounts[n]` to `numbers[bounds[n]:bounds[n + 1]]`."""
-    lengths = torch.tensor(bounds, device=numbers.device).diff()
-    numbers += numbers.new_tensor(amounts[: len(lengths)]).repeat_interleave(lengths, output_size=bounds[-1])
+    table = torch.tensor([bounds[:-1], bounds[1:], amounts[: len(bounds) - 1]], dtype=torch.int64, device="cpu")
+    starts, stops, shifts = table.to(numbers.device, non_blocking=True)
+    numbers += shifts.to(numbers.dtype).repeat_interleave(stops - starts, output_size=bounds[-1])
 
 
 def count_nonzero(x: Tensor) -> Tensor:
@@ -198,25 +237,43 @@ def nonzero(x: Tensor, grid: Sequence[int], height: int, run: int) -> Tensor:
     return x.view(*grid).nonzero().T.to(index_dtype(max(grid)), memory_format=torch.contiguous_format).contiguous()
 
 
-def product_terms(a: Rows, b: Rows, width: int = 1) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+class ProductTerms:
     """The slots of `a` and `b` that meet in `a @ b`, with `row * columns + column` of the result, in chunks of rows."""
-    middle: Any = a.cols
-    before = torch.cat([middle.new_zeros(1, dtype=torch.int64), b.lengths[middle].cumsum(0)])
-    chunk_of_row = before[a.indptr[:-1]] // max(CHUNK_ELEMENTS // width, 1)
-    row_bounds = chunk_of_row.unique_consecutive(return_counts=True)[1].cumsum(0)
-    start = 0
-    for stop in a.indptr[row_bounds].tolist():
-        a_slots, b_slots = expand_ranges(b.indptr[middle[start:stop]], before[start : stop + 1] - before[start])
-        a_slots = a_slots.long() + start
-        yield a_slots, b_slots, a.row_of_slot()[a_slots].long() * b.col_count + b.cols[b_slots]  # type: ignore[index]
-        start = stop
+
+    def __init__(self, a: Rows, b: Rows, width: int = 1) -> None:
+        assert a.cols is not None and b.cols is not None
+        self.a, self.b, self.middle, self.cols = a, b, a.cols, b.cols
+        self.before = torch.nn.functional.pad(b.lengths[a.cols].cumsum(0), (1, 0))
+        self.bounds = cache.get((a, b), (ProductTerms, width), self._bounds, width)
+
+    def _bounds(self, width: int) -> list[tuple[int, ...]]:
+        """The slot and the term at which each chunk starts, and at which the last ends."""
+        indptr, before = self.a.indptr, self.before
+        size = (before[-1:] // _MOST_CHUNKS + 1).clamp(min=max(CHUNK_ELEMENTS // width, 1))
+        marks = size * torch.arange(_MOST_CHUNKS + 1, device=size.device)
+        slots = indptr[torch.searchsorted(before[indptr], marks).clamp_(max=self.a.count)]
+        return list(dict.fromkeys(zip(*torch.stack([slots, before[slots]]).tolist())))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for (start, first), (stop, last) in itertools.pairwise(self.bounds):
+            if first < last:
+                offsets = self.before[start : stop + 1] - first
+                a_slots, b_slots = _expanded(self.b.indptr[self.middle[start:stop]], offsets, last - first)
+                a_slots = a_slots.long() + start
+                yield a_slots, b_slots, self.a.row_of_slot()[a_slots].long() * self.b.col_count + self.cols[b_slots]
 
 
 def product_pattern(a: Rows, b: Rows, allocate: Callable[[int], Tensor]) -> tuple[Tensor, Tensor]:
     """The sorted coordinates of `a @ b`, in `allocate(nnz)`, and its row pointers."""
-    coords, start = allocate(sum(len(keys.unique()) for _, _, keys in product_terms(a, b))), 0
-    for _, _, keys in product_terms(a, b):
-        keys = keys.unique()
-        coords[:, start : start + len(keys)] = torch.stack([keys // b.col_count, keys % b.col_count])
-        start += len(keys)
+    terms = ProductTerms(a, b)
+
+    def sorted_chunks() -> Iterator[tuple[Tensor, Tensor]]:  # made twice, as keeping them all takes too much memory
+        for _, _, keys in terms:
+            keys = keys.sort().values
+            yield keys, _run_numbers(keys[1:] != keys[:-1])
+
+    ends = torch.stack([a.indptr.new_zeros(()), *[runs[-1] + 1 for _, runs in sorted_chunks()]]).cumsum(0).tolist()
+    coords = allocate(ends[-1])
+    for (keys, runs), (start, stop) in zip(sorted_chunks(), itertools.pairwise(ends)):
+        unravel(keys[_run_starts(runs, stop - start)], (a.count, b.col_count), coords[:, start:stop])
     return coords, group(coords[0], a.count, True).indptr

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,9 +49,30 @@ def mask_pattern(mask: SparseTensor | Pattern, shape: Sequence[int], device: tor
     return broadcast_pattern(pattern, tuple(shape))
 
 
+def _multiplied_out(factors: list[Tensor], kept: int) -> Tensor:
+    """The product of broadcast factors, summed over all but the first `kept` dimensions, in parts of bounded size."""
+    shape = broadcast(*(x.shape for x in factors))
+    if math.prod(shape) <= 1 << 24:
+        terms = functools.reduce(torch.mul, factors)
+        return terms.reshape(*shape[:kept], math.prod(shape[kept:])).sum(-1, dtype=terms.dtype)
+    dim = shape.index(max(shape))
+    halves = zip(*(x.chunk(2, dim) if x.shape[dim] > 1 else (x, x) for x in factors))
+    first, second = (_multiplied_out(list(half), kept) for half in halves)
+    return torch.cat([first, second], dim) if dim < kept else first + second
+
+
 def dense_einsum(out_labels: Labels, *operands: tuple[Tensor, Labels]) -> Tensor:
     """`torch.einsum` with labels of any kind."""
-    names = list(dict.fromkeys([label for _, labels in operands for label in labels]))
+    names = list(dict.fromkeys([*out_labels, *[label for _, labels in operands for label in labels]]))
+    if len(operands) > 1 and not any([x.is_cpu or x.is_floating_point() or x.is_complex() for x, _ in operands]):
+        # torch's way ends in `bmm`, which CUDA lacks for integers.
+        lined_up = [
+            dense_einsum(tuple([name for name in names if name in labels]), (x, labels))[
+                tuple([slice(None) if name in labels else None for name in names])
+            ]
+            for x, labels in operands
+        ]
+        return _multiplied_out(lined_up, len(out_labels))
     parts = [part for x, labels in operands for part in (x, [names.index(label) for label in labels])]
     return torch.einsum(*parts, [names.index(label) for label in out_labels])
 

@@ -130,7 +130,7 @@ def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
         sizes = [
             shape_of(item.pattern.grid, item.blocksize)[-2] if isinstance(item, Entries) else item for item in sizes
         ]
-    sizes = unwrapped(as_indices(sizes, "sizes")).to(device, torch.int64)
+    sizes = unwrapped(as_indices(sizes, "sizes")).long()  # checked where they are, so a list makes no device wait
     if sizes.ndim != 1 or copy_checked(sizes[None], [nodes + 1], empty((1, len(sizes)), sizes)) == OUTSIDE:
         raise ValueError(f"sizes must be a list of graphs, or of node counts from 0 to the {nodes} rows of X")
     pointers = offsets_of(sizes)
@@ -139,6 +139,7 @@ def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
             f"the graphs have {total} nodes in all, but X has {nodes} rows: "
             "pass the size of each graph, such as batch.bincount()"
         )
+    pointers = pointers.to(device, non_blocking=pointers.is_cpu and device.type != "cpu")
     coords = empty((2, nodes), pointers, index_dtype(max(len(sizes), nodes)))
     fill_ranges(pointers, coords[0])
     torch.arange(nodes, out=coords[1])

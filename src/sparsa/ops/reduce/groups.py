@@ -101,16 +101,27 @@ def _by_length(ids: IndexMap) -> tuple[IndexMap, list[tuple[int, int]], IndexMap
     return plans_of(ids.coords).groups(ids.key).kept(_padded_groups)
 
 
+def _halving_product(x: Tensor, dim: int) -> Tensor:
+    """`x.prod(dim, keepdim=True)`. Torch's own gradient of that waits for the device, to look for zeros."""
+    if not (x.requires_grad and x.shape[dim]):
+        return x.prod(dim, keepdim=True, dtype=x.dtype)
+    wide = x.to(accumulator(x.dtype))
+    while half := wide.shape[dim] // 2:
+        first, second, *odd = wide.split(half, dim)
+        wide = torch.cat([first * second, *odd], dim) if odd else first * second
+    return wide.to(x.dtype)
+
+
 def _prod(groups: Groups) -> Reducer:
     (entries, shapes, members), stored, size, axes = _by_length(groups.ids), groups.stored, groups.size, groups.axes
 
     @untraced
     def prod(values: Tensor) -> Tensor:
         for axis in axes:
-            values = values.prod(axis, keepdim=True, dtype=values.dtype)
+            values = _halving_product(values, axis)
         padded = gather(torch.cat([values, values.new_ones(1, *values.shape[1:])]), *entries)
         parts = zip(padded.split([count * length for count, length in shapes]), shapes)
-        products = [part.unflatten(0, shape).prod(1, dtype=values.dtype) for part, shape in parts]
+        products = [_halving_product(part.unflatten(0, shape), 1)[:, 0] for part, shape in parts]
         result = segment_sum(torch.cat(products), *members)
         if size is None:
             return result

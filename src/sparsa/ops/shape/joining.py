@@ -18,7 +18,7 @@ from sparsa.ops.operation import operation, serving
 from sparsa.ops.shape.bounds import resize
 from sparsa.ops.shape.dimensions import unsqueeze, value_dim
 from sparsa.pattern import Pattern, trusted_pattern
-from sparsa.primitives.indices import shift_ranges
+from sparsa.primitives.indices import rows_of, shift_ranges
 from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | N
     for row, amounts in shifts.items():
         shift_ranges(coords[row], bounds, amounts)
     if new_dim is not None:
-        coords = coords[[*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]] if new_dim else coords
+        coords = rows_of(coords, [*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]) if new_dim else coords
         grid.insert(new_dim, len(patterns))
     is_sorted = (new_dim == 0 or 0 in summed) and all([pattern.is_coalesced for pattern in patterns])
     return trusted_pattern(coords, grid, first.block, is_sorted or None)

@@ -21,7 +21,17 @@ from sparsa.ops.shape.slicing import in_stored_order, slots_between
 from sparsa.ops.structure import is_modest
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather, is_untracked
-from sparsa.primitives.indices import IndexMap, arange, expand_ranges, index_map, linear_ids, numbered, pick, unravel
+from sparsa.primitives.indices import (
+    IndexMap,
+    arange,
+    expand_ranges,
+    index_map,
+    linear_ids,
+    numbered,
+    pick,
+    rows_of,
+    unravel,
+)
 from sparsa.torch_internals import structural
 
 if TYPE_CHECKING:
@@ -65,7 +75,7 @@ def _prepare(A: SparseTensor, *arguments: Any) -> Callable[..., tuple[Pattern, T
     @structural
     def by_searching(A: SparseTensor, *vectors: Tensor) -> tuple[Pattern, IndexMap]:
         owners, positions = _matches(A.pattern, dims, checked(vectors))
-        coords = torch.cat([owners[None], take(A.pattern.raw_coords[list(axes)], positions)])
+        coords = torch.cat([owners[None], take(rows_of(A.pattern.raw_coords, axes), positions)])
         return finish(coords), index_map(positions, nnz)
 
     if not is_modest(key[-1], nnz):

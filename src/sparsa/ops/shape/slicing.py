@@ -17,7 +17,7 @@ from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.structure import is_modest
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather
-from sparsa.primitives.indices import IndexMap, index_map, narrow, ordering
+from sparsa.primitives.indices import IndexMap, index_map, known_ordering, narrow
 from sparsa.torch_internals import structural
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | No
     if 64 * (high - low) > key[-1] and plans.ordering(key) == UNSORTED:  # a scan costs less than sorting what it finds
         return None
     start, stop, order = slots_between(plans, key, low, high)
-    slots = slice(int(start), int(stop))
+    slots = slice(*torch.stack([start, stop]).tolist())
     return slots if order is None else order[slots] if high - low == 1 else order[slots].sort().values
 
 
@@ -60,7 +60,7 @@ def in_stored_order(
 
     def holding(coords: Tensor) -> Pattern:
         coords = as_dtype(coords, dtype).contiguous()
-        order = INCREASING if is_increasing else ordering(coords)
+        order = INCREASING if is_increasing else known_ordering(coords)
         return object.__new__(Pattern).hold(attach(coords, order), axes, sizes, block, order == INCREASING)
 
     return holding
