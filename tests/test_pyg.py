@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_pyg_layers import EDGES, METADATA, NODES, assert_unchanged, inputs, multigraph
+from test_pyg_layers import EDGES, METADATA, NODES, assert_unchanged, inputs, multigraph, outputs_and_gradients
 from test_pyg_layers import float64 as float64
 from torch_geometric import EdgeIndex, nn
 from torch_geometric.data import Batch, Data, HeteroData
@@ -242,6 +242,13 @@ def test_edge_index_class(layer, order):
     edges = EdgeIndex(edges, sparse_size=(NODES, NODES))
     fast = assert_unchanged(layer(4, 4), x, edges.sort_by(order)[0] if order else edges)
     assert states(fast) == {"fused"} or (layer, order) == (nn.GraphConv, "col")  # PyG has its own product for that
+
+
+def test_int32_indices():
+    (x, edges), layer = graph(), nn.SAGEConv(4, 4)
+    fast = pyg.accelerate(copy.deepcopy(layer))
+    torch.testing.assert_close(outputs_and_gradients(fast, x, edges.int()), outputs_and_gradients(layer, x, edges))
+    assert states(fast) == {"fused"}
 
 
 def test_graphs_with_no_edges():

@@ -55,7 +55,6 @@ class _Fusing(TorchFunctionMode):
         self.is_helped, self.reasons = False, list[str]()
         # Tensors are told apart by `id`, and held so that no other can take theirs.
         self.lines: dict[int, tuple[Tensor, int]] = {}  # views of one line of `edge_index`
-        self.copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # of node features, by id and version
         self.squares: dict[int, tuple[Tensor, Tensor]] = {}  # messages, and their product with themselves
         self.reduced: dict[tuple[int, str], Tensor] = {}  # what one pass found of those, for several aggregations
 
@@ -93,7 +92,7 @@ class _Fusing(TorchFunctionMode):
                 self.reasons.append("its arguments do not tell how many nodes there are")
             else:
                 self.pattern = pattern.permuted((1, 0)) if self.target_line else pattern
-                self.edges = Edges(self.pattern)
+                self.edges = Edges(self.pattern, copies=True)  # as PyG allows `x += layer(x, edge_index)`
         return self.edges if self.edges is not None and self.version == version_of(indices) else None
 
     def _line_of(self, index: object) -> int | None:
@@ -130,11 +129,6 @@ class _Fusing(TorchFunctionMode):
             return _PASS
         if not (is_plain(source) and source.is_floating_point()):
             return _PASS
-        if torch.is_grad_enabled():  # PyG keeps a copy for the backward pass, and so allows `x += layer(x, edge_index)`
-            key = id(source), version_of(source)
-            if key not in self.copies:
-                self.copies[key] = source, source.clone()
-            source = self.copies[key][1]
         return edges.cols(source) if side else edges.rows(source)
 
     def linear(self, function: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -186,9 +180,9 @@ class _Fusing(TorchFunctionMode):
         return target.copy_(torch.where(occupied, extreme, target))
 
     def multiply(self, _: Callable, first: Tensor, other: object) -> Tensor:
-        is_known = first is other and id(first) in self.squares and self.edges is not None
-        is_known = is_known and torch.is_grad_enabled() == self.squares[id(first)][0].edges.tracks_gradients
-        return self.squares[id(first)][1] if is_known else _PASS
+        if first is other and id(first) in self.squares and self.edges is not None:
+            return self.squares[id(first)][1] if torch.is_grad_enabled() == self.edges.tracks_gradients else _PASS
+        return _PASS
 
     def aggregate(self, module: Aggregation, messages: Tensor, index: Tensor, nodes: int) -> Tensor | None:
         self.squares, self.reduced = {}, {}
@@ -229,8 +223,8 @@ class _Fusing(TorchFunctionMode):
             tensor = computed(kept)
             attributes.update({name: tensor for name, value in attributes.items() if value is kept})
         stored = [f"messages were stored for {name}" for name in (self.edges.reasons if self.edges else ())]
-        if not (self.is_helped or self.reasons or self.edges):
-            self.reasons.append("it does not gather and aggregate by the edge_index that it was given")
+        if self.call.method == "propagate" and not (self.is_helped or self.reasons or stored):
+            self.reasons.append("it does not scatter floating-point messages by the edge_index that it was given")
         outcome.add(self.is_helped, *self.reasons, *stored)
         return result
 

@@ -76,7 +76,7 @@ def _as_plain(layer: MessagePassing) -> Iterator[None]:
 
 
 @functools.cache
-def _accelerated_class(plain: type[MessagePassing]) -> type[MessagePassing]:
+def _accelerated_class(plain: Any) -> type[MessagePassing]:
     class Accelerated(plain):  # type: ignore[misc, valid-type]
         is_accelerated_by_sparsa = True
         propagate, edge_updater = _Fused(), _Fused()
@@ -93,7 +93,7 @@ def _accelerated_class(plain: type[MessagePassing]) -> type[MessagePassing]:
             return super().__call__(*args, **kwargs)
 
         def __reduce_ex__(self, protocol: Any) -> tuple:
-            state = {name: value for name, value in self.__getstate__().items() if name != _OUTCOME}
+            state = {name: value for name, value in plain.__getstate__(self).items() if name != _OUTCOME}
             return _unfilled, (plain,), state
 
         def __setstate__(self, state: dict[str, Any]) -> None:
@@ -116,7 +116,7 @@ def _accelerated_class(plain: type[MessagePassing]) -> type[MessagePassing]:
     return Accelerated
 
 
-def _unfilled(plain: type[MessagePassing]) -> MessagePassing:
+def _unfilled(plain: type) -> MessagePassing:
     """Pickled models name this function."""
     return object.__new__(_accelerated_class(plain))
 
@@ -148,7 +148,8 @@ def accelerate(model: M) -> M:
     """
     for layer in _layers(model).values():
         if not _is_accelerated(layer):
-            layer.__class__ = _accelerated_class(type(layer))
+            plain: type = type(layer)
+            layer.__class__ = _accelerated_class(plain)
     return model
 
 

@@ -1,6 +1,7 @@
 """Finding the pattern of an `edge_index` again by its contents, as a tensor can be written to unseen."""
 
 from collections import deque
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ _recent: deque[_Sighting] = deque(maxlen=MOST_GRAPHS)
 
 
 def _first_equal(indices: Tensor, graphs: list[_Graph]) -> int | None:
+    matches: Iterable[bool]
     if indices.is_cpu:
         matches = (torch.equal(graph.indices, indices) for graph in graphs)
     else:  # one wait for all of them
