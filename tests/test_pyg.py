@@ -288,6 +288,10 @@ def test_patterns_are_shared_by_contents_and_not_kept_for_ever():
         pattern_of(multigraph(), (NODES, NODES))
     gc.collect()
     assert first() is None
+    last = weakref.ref(pattern_of(edges, (NODES, NODES)))
+    assert last() is not None
+    sparsa.clear_cache()
+    assert last() is None
 
 
 @pytest.mark.parametrize("bad", [NODES, -1])

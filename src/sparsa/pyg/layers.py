@@ -86,7 +86,7 @@ def _accelerated_class(plain: Any) -> type[MessagePassing]:
                 self.__init__(*args, **kwargs)  # type: ignore[misc]
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() or graph_may_break():
+            if not torch.compiler.is_compiling() or (torch.compiler.is_dynamo_compiling() and graph_may_break()):
                 return _forward(self, super().__call__, args, kwargs)
             setattr(self, _OUTCOME, outcome := Outcome())
             outcome.add(False, "it was traced into a whole graph, by torch.compile or torch.export")
