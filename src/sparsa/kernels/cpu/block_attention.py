@@ -1,17 +1,16 @@
 """Attention on dense blocks. The queries of a block lie along the lanes, so that its softmax needs no shuffle."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Matrix, Rows
-from sparsa.kernels.cpu.attention import plus_bias, times_keep
-from sparsa.kernels.cpu.blocks import add_product, block_sampled, block_spmm, register_tile
+from sparsa.kernels.cpu.blocks import Factors, RegisterTile, add_product, block_sampled, block_spmm, register_tile
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
-from sparsa.kernels.cpu.runtime import WORKER, Kernel, share_rows, task_count
+from sparsa.kernels.cpu.runtime import WORKER, Compressed, Kernel, compressed, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import exp, fma, load, register_count, size, splat, store, store_stack, where_better
 from sparsa.kernels.cpu.threads import thread_count
@@ -19,23 +18,64 @@ from sparsa.kernels.cpu.tiles import locate
 from sparsa.kernels.memory import accumulator, empty
 
 
+class _Sizes(NamedTuple):
+    """Blocks are `height × depth`."""
+
+    col_count: int
+    height: int
+    depth: int
+    key_width: int
+    value_width: int
+
+
+class _Inputs(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    keep: Any
+
+
+class _Outputs(NamedTuple):
+    """The results, scratch memory for each thread, and the least number of their type."""
+
+    out: Any
+    statistics: Any
+    scratch: Any
+    lowest: float
+    worker: Any = WORKER
+
+
 @helper
-def _product(
-    out: Any, left: Any, height: int, depth: int, right: Any, stride: int, zeros: Any, zero: Any, count: int
-) -> None:
-    """`out = left @ right` for `left (height, depth)`, in rows of one tile."""
+def _plus_bias(score: Any, bias: Any, at: int, count: int) -> Any:
+    if bias is None:
+        return score
+    return score + load(bias, at, score, count)
+
+
+@helper
+def _times_keep(weight: Any, keep: Any, at: int, count: int) -> Any:
+    if keep is None:
+        return weight
+    return weight * load(keep, at, weight, count)
+
+
+@helper
+def _product(out: Any, height: int, factors: Factors, tile: RegisterTile, count: int) -> None:
+    """`out = left @ right` for a `left` of `height` rows, in rows of one tile."""
+    (left, depth, right, stride, _), zeros, zero = factors, tile.zeros, tile.zero
     band = register_count(zeros) // register_count(zero)
     for step in range(0, height, band):
         top = min(step, height - band)
-        total = add_product(zeros, left + top * depth, depth, right, stride, depth, zero, count)
+        total = add_product(zeros, Factors(left + top * depth, depth, right, stride, depth), zero, count)
         store_stack(out + top * size(zero), size(zero), total, zero, count)
 
 
 def _forward(
-    task: int, tasks: int, worker: int, row_count: int, col_count: int, indptr: Any, cols: Any, order: Any,
-    q: Any, k: Any, v: Any, bias: Any, keep: Any, out: Any, statistics: Any, scratch: Any, lowest: float,
-    height: int, depth: int, key_width: int, value_width: int, zeros: Any, zero: Any, tiles: int, last: int,
-) -> None:  # fmt: skip
+    task: int, tasks: int, rows: Compressed, sizes: _Sizes, tile: RegisterTile, inputs: _Inputs, outputs: _Outputs
+) -> None:
+    (row_count, indptr, cols, order), (col_count, height, depth, key_width, value_width) = rows, sizes
+    (_, zero, tiles, last), (q, k, v, bias, keep), (out, statistics, scratch, lowest, worker) = tile, inputs, outputs
     head, lanes, one = task // tasks, size(zero), splat(1, zero)
     scores = scratch + worker * (depth + value_width) * lanes
     sums = scores + depth * lanes
@@ -49,18 +89,18 @@ def _forward(
         for slot in range(indptr[row], indptr[row + 1]):
             source, previous, part = (head * col_count + cols[slot]) * depth, top, zero
             block = (head * indptr[row_count] + through(order, slot)) * depth * height + offset
-            _product(scores, k + source * key_width, depth, key_width, queries, height, zeros, zero, count)
+            _product(scores, depth, Factors(k + source * key_width, key_width, queries, height, key_width), tile, count)
             for key in range(depth):
-                score = plus_bias(load(scores, key * lanes, zero, count), bias, block + key * height, count)
+                score = _plus_bias(load(scores, key * lanes, zero, count), bias, block + key * height, count)
                 store(scores, key * lanes, score, count)
                 top = where_better(score, top, True, score, top)
             for key in range(depth):
                 weight = exp(load(scores, key * lanes, zero, count) - top)
-                store(scores, key * lanes, times_keep(weight, keep, block + key * height, count), count)
+                store(scores, key * lanes, _times_keep(weight, keep, block + key * height, count), count)
                 part = part + weight
             fading = exp(previous - top)
             total = fma(total, fading, part)
-            _product(sums, v + source * value_width, value_width, depth, scores, lanes, zeros, zero, count)
+            _product(sums, value_width, Factors(v + source * value_width, depth, scores, lanes, depth), tile, count)
             for feature in range(value_width):
                 faded = fma(
                     load(result, feature * height, zero, count), fading, load(sums, feature * lanes, zero, count)
@@ -93,9 +133,9 @@ def block_attention(rows: Rows, operands: tuple, out: Tensor, statistics: Tensor
     """`out = softmax(scale * q · k + bias) * keep @ v`, and each row's greatest score and sum of weights."""
     q, k, v, bias, keep = operands
     (_, height, heads, key_width), depth, value_width = q.shape, k.shape[1], v.shape[3]
-    zeros, zero, tiles, last = register_tile(q.dtype, min(depth, value_width), height)
+    tile = register_tile(q.dtype, min(depth, value_width), height)
     tasks = min(rows.count, task_count((rows.nnz * depth + rows.count) * height * key_width // 16))
-    inputs = (
+    inputs = _Inputs(
         _by_head(q, 2, True).mul_(scale),
         _by_head(k),
         _by_head(v, 2, True),
@@ -103,11 +143,12 @@ def block_attention(rows: Rows, operands: tuple, out: Tensor, statistics: Tensor
         _by_head(keep, 3, True),
     )
     results = [empty((heads, rows.count, width, height), statistics) for width in (value_width, 2)]
-    scratch = empty((thread_count(tasks * heads), depth + value_width, zero.lanes * zero.registers), statistics)
-    _kernel(
-        tasks * heads, tasks, WORKER, rows.count, rows.col_count, rows.indptr, rows.cols, rows.order, *inputs, *results,
-        scratch, torch.finfo(statistics.dtype).min, height, depth, key_width, value_width, zeros, zero, tiles, last,
-    )  # fmt: skip
+    scratch = empty(
+        (thread_count(tasks * heads), depth + value_width, tile.zero.lanes * tile.zero.registers), statistics
+    )
+    sizes = _Sizes(rows.col_count, height, depth, key_width, value_width)
+    outputs = _Outputs(results[0], results[1], scratch, torch.finfo(statistics.dtype).min)
+    _kernel(tasks * heads, tasks, compressed(rows), sizes, tile, inputs, outputs)
     for target, result in zip((out, statistics), results):
         target.copy_(contiguous(result.mT).movedim(0, 2))
 

@@ -1,6 +1,6 @@
 """Products on dense blocks, a register tile at a time. Channels come first in every operand."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,30 +10,65 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
-from sparsa.kernels.cpu.runtime import Kernel, share, share_rows, task_count
+from sparsa.kernels.cpu.runtime import Compressed, Kernel, compressed, share, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
-from sparsa.kernels.cpu.simd import Tile, add_outer, load, register_count, size, store_stack
+from sparsa.kernels.cpu.simd import add_outer, load, register_count, size, store_stack
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import accumulator
 
 _SUM_REGISTERS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers; operands take the rest
 
 
+class RegisterTile(NamedTuple):
+    """A stack of tiles that fills half the registers, one tile, how many cover a row, and where the last starts."""
+
+    zeros: Any
+    zero: Any
+    tiles: int
+    last: int
+
+
+class Factors(NamedTuple):
+    """Two dense matrices, how far apart the rows of each are, and the length of the sum."""
+
+    left: Any
+    left_stride: int
+    right: Any
+    right_stride: int
+    steps: int
+
+
+class _Sizes(NamedTuple):
+    """Blocks are `height × depth`, and dense operands have `width` features."""
+
+    col_count: int
+    nnz: int
+    height: int
+    depth: int
+    width: int
+
+
+class _Operands(NamedTuple):
+    first: Any
+    second: Any
+    out: Any
+
+
 @helper
-def add_product(total: Any, left: Any, depth: int, right: Any, width: int, steps: int, zero: Any, count: int) -> Any:
-    """`total + left @ right` on a stack of tiles. The factors' rows are `depth` and `width` apart."""
+def add_product(total: Any, factors: Factors, zero: Any, count: int) -> Any:
+    """`total + left @ right` on a stack of tiles."""
+    left, left_stride, right, right_stride, steps = factors
     for step in range(steps):
-        total = add_outer(total, left + step, depth, load(right, step * width, zero, count))
+        total = add_outer(total, left + step, left_stride, load(right, step * right_stride, zero, count))
     return total
 
 
-def _block_spmm(
-    task: int, tasks: int, row_count: int, col_count: int, indptr: Any, cols: Any, order: Any, values: Any, x: Any,
-    out: Any, height: int, depth: int, width: int, zeros: Any, zero: Any, tiles: int, last: int,
-) -> None:  # fmt: skip
+def _block_spmm(task: int, tasks: int, rows: Compressed, sizes: _Sizes, tile: RegisterTile, given: _Operands) -> None:
+    (row_count, indptr, cols, order), (col_count, nnz, height, depth, width) = rows, sizes
+    (zeros, zero, tiles, last), (values, x, out) = tile, given
     channel, band = task // tasks // tiles, register_count(zeros) // register_count(zero)
     _, offset, count = locate(task // tasks % tiles, tiles, last, width, size(zero))
-    values = values + channel * indptr[row_count] * height * depth
+    values = values + channel * nnz * height * depth
     x, out = x + (channel * col_count * depth * width + offset), out + (channel * row_count * height * width + offset)
     first, stop = share_rows(task % tasks, tasks, indptr, row_count)
     run = CHUNK // depth + 1
@@ -44,15 +79,18 @@ def _block_spmm(
                 part = zeros
                 for slot in range(chunk, min(chunk + run, indptr[row + 1])):
                     block = values + (through(order, slot) * height + top) * depth
-                    part = add_product(part, block, depth, x + cols[slot] * depth * width, width, depth, zero, count)
+                    part = add_product(
+                        part, Factors(block, depth, x + cols[slot] * depth * width, width, depth), zero, count
+                    )
                 total = total + part
             store_stack(out + (row * height + top) * width, width, total, zero, count)
 
 
 def _block_sampled(
-    task: int, tasks: int, row_count: int, col_count: int, nnz: int, owners: Any, cols: Any, order: Any, a: Any,
-    b: Any, out: Any, height: int, depth: int, width: int, zeros: Any, zero: Any, tiles: int, last: int,
-) -> None:  # fmt: skip
+    task: int, tasks: int, rows: Compressed, owners: Any, sizes: _Sizes, shape: RegisterTile, given: _Operands
+) -> None:
+    (row_count, _, cols, order), (col_count, nnz, height, depth, width) = rows, sizes
+    (zeros, zero, tiles, last), (a, b, out) = shape, given
     channel, band = task // tasks, register_count(zeros) // register_count(zero)
     first, stop = share(task % tasks, tasks, nnz)
     for slot in range(first, stop):
@@ -64,19 +102,22 @@ def _block_sampled(
             for step in range(0, height, band):
                 top, total = min(step, height - band), zeros
                 for chunk in range(0, width, CHUNK):
-                    operands = left + (top * width + chunk), width, right + (chunk * depth + offset), depth
-                    total = total + add_product(zeros, *operands, min(CHUNK, width - chunk), zero, count)
+                    steps = min(CHUNK, width - chunk)
+                    factors = Factors(
+                        left + (top * width + chunk), width, right + (chunk * depth + offset), depth, steps
+                    )
+                    total = total + add_product(zeros, factors, zero, count)
                 store_stack(block + (top * depth + offset), depth, total, zero, count)
 
 
 _spmm_kernel, _sampled_kernel = Kernel(_block_spmm), Kernel(_block_sampled)
 
 
-def register_tile(dtype: torch.dtype, height: int, width: int) -> tuple[Tile, Tile, int, int]:
-    """A stack of tiles that fills half the registers, one tile, how many cover `width`, and the last's start."""
+def register_tile(dtype: torch.dtype, height: int, width: int) -> RegisterTile:
+    """The tiles for a result of `height × width`."""
     tile, _, _, tiles, last = tiling(dtype, width, most=_SUM_REGISTERS // 4)
     band = 1 << min(height, 8, _SUM_REGISTERS // tile.registers).bit_length() - 1
-    return tile._replace(registers=band * tile.registers, ragged=False), tile, tiles, last
+    return RegisterTile(tile._replace(registers=band * tile.registers, ragged=False), tile, tiles, last)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -88,12 +129,10 @@ def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
     """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
     channels, _, height, depth = values.shape
     width = x.shape[-1]
-    zeros, zero, tiles, last = register_tile(x.dtype, height, width)
+    tile, sizes = register_tile(x.dtype, height, width), _Sizes(rows.col_count, rows.nnz, height, depth, width)
     tasks = min(rows.count, task_count((rows.nnz * depth + rows.count) * height * min(width, 64) // 16))
-    _spmm_kernel(
-        tasks * tiles * channels, tasks, rows.count, rows.col_count, rows.indptr, rows.cols, rows.order,
-        _widened(values), _widened(x), out, height, depth, width, zeros, zero, tiles, last,
-    )  # fmt: skip
+    given = _Operands(_widened(values), _widened(x), out)
+    _spmm_kernel(tasks * tile.tiles * channels, tasks, compressed(rows), sizes, tile, given)
 
 
 def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
@@ -101,7 +140,6 @@ def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
     channels, _, height, depth = out.shape
     width = a.shape[-1]
     tasks = min(rows.nnz, task_count(rows.nnz * height * depth * width // 16))
-    _sampled_kernel(
-        tasks * channels, tasks, rows.count, rows.col_count, rows.nnz, rows.row_of_slot(), rows.cols, rows.order,
-        _widened(a), _widened(contiguous(b.mT)), out, height, depth, width, *register_tile(a.dtype, height, depth),
-    )  # fmt: skip
+    tile, sizes = register_tile(a.dtype, height, depth), _Sizes(rows.col_count, rows.nnz, height, depth, width)
+    given = _Operands(_widened(a), _widened(contiguous(b.mT)), out)
+    _sampled_kernel(tasks * channels, tasks, compressed(rows), rows.row_of_slot(), sizes, tile, given)

@@ -76,6 +76,13 @@ def share(task: int, tasks: int, count: int) -> tuple[int, int]:
 
 
 @helper
+def put(pointer: Any, offset: int, number: Any) -> None:
+    """`pointer[offset] = number`, unless `pointer` is `None`."""
+    if pointer is not None:
+        pointer[offset] = number
+
+
+@helper
 def _row_at(indptr: Any, count: int, work: int) -> int:
     low, high = 0, count
     while low < high:

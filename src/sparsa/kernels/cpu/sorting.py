@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import linear, lower_bound, ordering
 from sparsa.kernels.cpu.pointers import stack_zeros
-from sparsa.kernels.cpu.runtime import Kernel, Static, share, share_rows, task_count, words
+from sparsa.kernels.cpu.runtime import Kernel, Static, put, share, share_rows, task_count, words
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.records import UNSORTED, Sorted
@@ -21,6 +21,36 @@ _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS  # so many write positions stay in the first cache
 _GAP = 32  # keeps the counts of two threads off one cache line
 _BUCKET_BITS = 13  # and a bucket of about this many bits of entries, with its copy, in the second
+
+
+class _Keys(NamedTuple):
+    """`nnz` keys, of which key `k` falls in bucket `k >> shift`."""
+
+    data: Any
+    nnz: int
+    shift: Any
+    buckets: int
+
+
+class _Items(NamedTuple):
+    """Words in `count` buckets. Each holds an entry's number in its `low` bits, and `shift` bits of its key above."""
+
+    data: Any
+    indptr: Any
+    count: int  # type: ignore[assignment]
+    low: int
+    shift: int
+
+
+class _Unpacked(NamedTuple):
+    """The `distinct` coordinates, whose `dims` rows lie in a key at `shifts`, and the maps of `Sorted`."""
+
+    dims: Any
+    shifts: Any
+    distinct: int
+    coords: Any
+    order: Any
+    ranks: Any
 
 
 def _row_pointers(task: int, tasks: int, nnz: int, ids: Any, count: int, indptr: Any) -> None:
@@ -37,7 +67,8 @@ def _row_pointers(task: int, tasks: int, nnz: int, ids: Any, count: int, indptr:
         indptr[0] = 0
 
 
-def _count_buckets(part: int, parts: int, nnz: int, keys: Any, shift: int, buckets: int, counts: Any) -> None:
+def _count_buckets(part: int, parts: int, given: _Keys, counts: Any) -> None:
+    keys, nnz, shift, buckets = given
     first, last = share(part, parts, nnz)
     mine = counts + part * (buckets + _GAP)
     for bucket in range(buckets):
@@ -56,9 +87,8 @@ def _start_buckets(_: int, parts: int, buckets: int, counts: Any, indptr: Any) -
         indptr[bucket + 1] = total
 
 
-def _distribute(
-    part: int, parts: int, nnz: int, keys: Any, shift: int, buckets: int, counts: Any, entry_bits: int, out: Any
-) -> None:
+def _distribute(part: int, parts: int, given: _Keys, counts: Any, entry_bits: int, out: Any) -> None:
+    keys, nnz, shift, buckets = given
     first, last = share(part, parts, nnz)
     mine = counts + part * (buckets + _GAP)
     for entry in range(first, last):
@@ -80,9 +110,9 @@ def _counting_sort(keys: Tensor, shift: Any, buckets: int, out: Tensor) -> Tenso
         empty((parts, buckets + _GAP), keys, index_dtype(nnz)),
         empty((buckets + 1,), keys, index_dtype(nnz)),
     )
-    _count_kernel(parts, parts, nnz, keys, shift, buckets, counts)
+    _count_kernel(parts, parts, given := _Keys(keys, nnz, shift, buckets), counts)
     _start_kernel(1, parts, buckets, counts, indptr)
-    _distribute_kernel(parts, parts, nnz, keys, shift, buckets, counts, nnz.bit_length(), out)
+    _distribute_kernel(parts, parts, given, counts, nnz.bit_length(), out)
     return indptr
 
 
@@ -122,9 +152,8 @@ def _radix_sort(items: Any, spare: Any, count: int, low: int, high: int) -> None
         items[slot] = spare[slot]
 
 
-def _sort_buckets(
-    task: int, tasks: int, buckets: int, indptr: Any, items: Any, spare: Any, low: int, high: int, counts: Any
-) -> None:
+def _sort_buckets(task: int, tasks: int, given: _Items, spare: Any, high: int, counts: Any) -> None:
+    items, indptr, buckets, low, _ = given
     first, last = share_rows(task, tasks, indptr, buckets)
     distinct = 0
     for bucket in range(first, last):
@@ -137,10 +166,8 @@ def _sort_buckets(
     counts[task] = distinct
 
 
-def _unpack(
-    task: int, tasks: int, buckets: int, indptr: Any, items: Any, low: int, shift: int, dims: int, shifts: Any,
-    starts: Any, distinct: int, coords: Any, order: Any, ranks: Any,
-) -> None:  # fmt: skip
+def _unpack(task: int, tasks: int, given: _Items, starts: Any, out: _Unpacked) -> None:
+    (items, indptr, buckets, low, shift), (dims, shifts, distinct, coords, order, ranks) = given, out
     first, last = share_rows(task, tasks, indptr, buckets)
     rank, previous = starts[task] - 1, -1
     for bucket in range(first, last):
@@ -148,8 +175,7 @@ def _unpack(
             key = bucket << shift | items[slot] >> low
             rank, previous = rank + (key != previous), key
             order[slot] = items[slot] & ~(-1 << low)
-            if ranks is not None:
-                ranks[slot] = rank
+            put(ranks, slot, rank)
             for dim in range(dims):
                 coords[dim * distinct + rank] = (key & ~(-1 << shifts[dim])) >> shifts[dim + 1]
 
@@ -168,11 +194,13 @@ def sort(coords: Tensor, shape: Sequence[int]) -> Sorted:
     keys = linear(coords, [1 << min(shift, 62) for shift in shifts[1:]], torch.int64)
     items, shift, is_sorted = empty((nnz,), keys), shifts[0] - top, ordering(coords) != UNSORTED
     tasks = min(task_count(4 * nnz), 1 << top)
-    buckets, counts = (tasks, tasks, 1 << top, _counting_sort(keys, shift, 1 << top, items), items), words(tasks)
-    _sort_kernel(*buckets, keys, low, low if is_sorted else low + shift, counts)
+    given, counts = _Items(items, _counting_sort(keys, shift, 1 << top, items), 1 << top, low, shift), words(tasks)
+    _sort_kernel(tasks, tasks, given, keys, low if is_sorted else low + shift, counts)
     del keys
     *starts, distinct = itertools.accumulate(counts, initial=0)
     out, order = empty((dims, distinct), coords), empty((nnz,), items, index_dtype(nnz))
     ranks = None if distinct == nnz else empty((nnz,), order)
-    _unpack_kernel(*buckets, low, shift, Static(dims), words(shifts), words(starts), distinct, out, order, ranks)
+    _unpack_kernel(
+        tasks, tasks, given, words(starts), _Unpacked(Static(dims), words(shifts), distinct, out, order, ranks)
+    )
     return Sorted(out, None if is_sorted else order, ranks)

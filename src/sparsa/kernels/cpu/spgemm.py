@@ -1,6 +1,6 @@
 """Sparse × sparse: the pattern of a product, and its values on a given pattern."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,16 +8,58 @@ from torch import Tensor
 from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
-from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static, share_rows, task_count
+from sparsa.kernels.cpu.runtime import WORKER, Compressed, Kernel, Static, compressed, put, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import fma, load, size, store
 from sparsa.kernels.cpu.threads import thread_count
-from sparsa.kernels.cpu.tiles import locate, tiling
+from sparsa.kernels.cpu.tiles import Tiling, locate, tiling
 from sparsa.kernels.keeping import cache
 from sparsa.kernels.memory import empty, index_dtype, zeros
 
 
-def _row_work(task: int, tasks: int, count: int, a_ptr: Any, a_cols: Any, b_ptr: Any, work: Any) -> None:
+class _Masks(NamedTuple):
+    """Row `i` has the columns `64 * words[n] + bit` for each bit of `masks[n]`, with `n` in `starts[i]:ends[i]`."""
+
+    starts: Any
+    ends: Any
+    words: Any
+    masks: Any
+
+
+class _Scratch(NamedTuple):
+    """`span` zeros for each thread, which a row leaves as it found them."""
+
+    data: Any
+    span: int
+    worker: Any = WORKER
+
+
+class _Listing(NamedTuple):
+    """The product's row pointers; and its coordinates, or `None` while the rows are only counted."""
+
+    indptr: Any
+    rows: Any
+    cols: Any
+
+
+class _Valued(NamedTuple):
+    """Compressed rows and their values."""
+
+    rows: Compressed
+    values: Any
+
+
+class _Product(NamedTuple):
+    """The operands and the result. `choice` is whether `c` is a mask, or else whether rows of equal length count."""
+
+    a: _Valued
+    b: _Valued
+    c: _Valued
+    choice: Any
+
+
+def _row_work(task: int, tasks: int, a: Compressed, b_ptr: Any, work: Any) -> None:
+    count, a_ptr, a_cols, _ = a
     first, last = share_rows(task, tasks, a_ptr, count)
     for row in range(first, last):
         total = 0
@@ -26,7 +68,8 @@ def _row_work(task: int, tasks: int, count: int, a_ptr: Any, a_cols: Any, b_ptr:
         work[row + 1] = total
 
 
-def _pack_rows(task: int, tasks: int, count: int, indptr: Any, cols: Any, ends: Any, words: Any, masks: Any) -> None:
+def _pack_rows(task: int, tasks: int, rows: Compressed, out: _Masks) -> None:
+    count, cols, (indptr, ends, words, masks) = rows.count, rows.cols, out
     first, last = share_rows(task, tasks, indptr, count)
     for row in range(first, last):
         end, word, mask = indptr[row], -1, 0
@@ -37,12 +80,11 @@ def _pack_rows(task: int, tasks: int, count: int, indptr: Any, cols: Any, ends: 
         ends[row] = end
 
 
-def _symbolic(
-    task: int, tasks: int, worker: int, count: int, work: Any, a_ptr: Any, a_cols: Any, b_ptr: Any, b_ends: Any,
-    b_words: Any, b_masks: Any, bitmaps: Any, span: int, indptr: Any, rows: Any, cols: Any,
-) -> None:  # fmt: skip
+def _symbolic(task: int, tasks: int, work: Any, a: Compressed, b: _Masks, scratch: _Scratch, out: _Listing) -> None:
+    count, a_ptr, a_cols, span = a.count, a.indptr, a.cols, scratch.span // 2
+    (b_ptr, b_ends, b_words, b_masks), (indptr, rows, cols) = b, out
     # A bit for each column, a bit for each word of those, and so once more: columns come out sorted at no cost.
-    low = bitmaps + worker * 2 * span
+    low = scratch.data + scratch.worker * scratch.span
     middle = low + span
     high = middle + (span >> 6) + 1
     first, last = share_rows(task, tasks, work, count)
@@ -70,7 +112,7 @@ def _symbolic(
             indptr[row + 1] = slot
         else:
             for item in range(indptr[row], slot):
-                rows[item] = row
+                put(rows, item, row)
 
 
 @helper
@@ -97,16 +139,16 @@ _work_kernel, _pack_kernel, _symbolic_kernel = Kernel(_row_work), Kernel(_pack_r
 def product_work(a: Rows, b: Rows) -> Tensor:
     """The number of multiplications in `a @ b` before each row, and in all."""
     work, tasks = zeros((a.count + 1,), a.indptr, torch.int64), task_count(4 * a.nnz)
-    _work_kernel(tasks, tasks, a.count, a.indptr, a.cols, b.indptr, work)
+    _work_kernel(tasks, tasks, compressed(a), b.indptr, work)
     return work.cumsum_(0)
 
 
-def _packed_rows(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def _packed_rows(rows: Rows) -> _Masks:
     """Each row's columns as bit masks, 64 to a word."""
     ends, words = empty((rows.count,), rows.indptr), empty((rows.nnz,), rows.indptr, index_dtype(rows.col_count))
     masks, tasks = empty((rows.nnz,), ends, torch.int64), task_count(4 * rows.nnz)
-    _pack_kernel(tasks, tasks, rows.count, rows.indptr, rows.cols, ends, words, masks)
-    return ends, words, masks
+    _pack_kernel(tasks, tasks, compressed(rows), out := _Masks(rows.indptr, ends, words, masks))
+    return out
 
 
 def product_pattern(a: Rows, b: Rows, allocate: Any) -> tuple[Tensor, Tensor]:
@@ -114,20 +156,19 @@ def product_pattern(a: Rows, b: Rows, allocate: Any) -> tuple[Tensor, Tensor]:
     work, span = product_work(a, b), (b.col_count >> 6) + 8
     tasks = min(task_count(int(work[-1]) + 8 * a.count), 1024)
     bitmaps, indptr = zeros((thread_count(tasks), 2 * span), work), zeros((a.count + 1,), work)
-    operands = WORKER, a.count, work, a.indptr, a.cols, b.indptr, *_packed_rows(b), bitmaps, span
-    _symbolic_kernel(tasks, tasks, *operands, indptr, None, None)
+    operands = work, compressed(a), _packed_rows(b), _Scratch(bitmaps, 2 * span)
+    _symbolic_kernel(tasks, tasks, *operands, _Listing(indptr, None, None))
     coords = allocate(int(indptr.cumsum_(0)[-1]))
-    _symbolic_kernel(tasks, tasks, *operands, indptr, coords[0], coords[1])
+    _symbolic_kernel(tasks, tasks, *operands, _Listing(indptr, coords[0], coords[1]))
     return coords, indptr.to(index_dtype(coords.shape[1]))
 
 
-def _accumulate(
-    task: int, tasks: int, worker: int, row_count: int, work: Any, a_ptr: Any, a_cols: Any, a_order: Any, a: Any,
-    b_ptr: Any, b_cols: Any, b_order: Any, b: Any, c_ptr: Any, c_cols: Any, c_order: Any, out: Any,
-    scratch: Any, span: int, is_masked: int, zero: Any, width: int, tiles: int, last: int,
-) -> None:  # fmt: skip
+def _accumulate(task: int, tasks: int, work: Any, product: _Product, scratch: _Scratch, shape: Tiling) -> None:
+    ((_, a_ptr, a_cols, a_order), a), ((_, b_ptr, b_cols, b_order), b) = product.a, product.b
+    ((row_count, c_ptr, c_cols, c_order), out), is_masked = product.c, product.choice
+    zero, _, width, tiles, last = shape
     _, offset, count = locate(task // tasks, tiles, last, width, size(zero))
-    sums, a, b, out = scratch + worker * span, a + offset, b + offset, out + offset
+    sums, a, b, out = scratch.data + scratch.worker * scratch.span, a + offset, b + offset, out + offset
     first, stop = share_rows(task % tasks, tasks, work, row_count)
     for row in range(first, stop):
         start, end, c_start, c_end = a_ptr[row], a_ptr[row + 1], c_ptr[row], c_ptr[row + 1]
@@ -148,13 +189,12 @@ def _accumulate(
                 store(sums, at, zero, count)
 
 
-def _intersect(
-    task: int, tasks: int, worker: int, row_count: int, a_ptr: Any, a_cols: Any, a_order: Any, a: Any,
-    b_ptr: Any, b_cols: Any, b_order: Any, b: Any, c_ptr: Any, c_cols: Any, c_order: Any, out: Any,
-    tables: Any, span: int, takes_ties: int, zero: Any, width: int, tiles: int, last: int,
-) -> None:  # fmt: skip
+def _intersect(task: int, tasks: int, product: _Product, tables: _Scratch, shape: Tiling) -> None:
+    ((_, a_ptr, a_cols, a_order), a), ((_, b_ptr, b_cols, b_order), b) = product.a, product.b
+    ((row_count, c_ptr, c_cols, c_order), out), takes_ties = product.c, product.choice
+    zero, _, width, tiles, last = shape
     _, offset, count = locate(task // tasks, tiles, last, width, size(zero))
-    slots, hits, a, b = tables + worker * span, stack_zeros(CHUNK), a + offset, b + offset
+    slots, hits, a, b = tables.data + tables.worker * tables.span, stack_zeros(CHUNK), a + offset, b + offset
     first, stop = share_rows(task % tasks, tasks, c_ptr, row_count)
     for row in range(first, stop):
         start, end = a_ptr[row], a_ptr[row + 1]
@@ -181,34 +221,26 @@ def _intersect(
 _accumulate_kernel, _intersect_kernel = Kernel(_accumulate), Kernel(_intersect)
 
 
-def _arrays(rows: Rows) -> tuple:
-    return rows.indptr, rows.cols, rows.order
+def _product(matrices: tuple[Rows, ...], operands: tuple, choice: Any, most: int) -> tuple[_Product, Tiling]:
+    a, b, c = map(_Valued, map(compressed, matrices), operands)
+    shape = tiling(c.values.dtype, c.values.numel() // matrices[2].nnz, most=most)
+    return _Product(a, b, c, choice), shape._replace(width=Static(1)) if shape.width == 1 else shape  # type: ignore[arg-type]
 
 
 def _accumulate_rows(a: Rows, b: Rows, c: Rows, operands: tuple, work: Tensor, is_masked: bool) -> None:
     """Add up whole rows of `b` in a dense scratch row, and read it at the columns of `c`."""
-    a_values, b_values, out = operands
-    width = out.numel() // c.nnz
-    tile, _, _, tiles, last = tiling(out.dtype, width, most=1)
-    tasks, span = min(task_count(int(work[-1]) + c.nnz), 1024), (c.col_count + 16) * tile.lanes
-    scratch = zeros((thread_count(tasks * tiles), span), out)
-    _accumulate_kernel(
-        tasks * tiles, tasks, WORKER, c.count, work, *_arrays(a), a_values, *_arrays(b), b_values, *_arrays(c), out,
-        scratch, span, Static(is_masked), tile, Static(1) if width == 1 else width, tiles, last,
-    )  # fmt: skip
+    product, shape = _product((a, b, c), operands, Static(is_masked), most=1)
+    tasks, span = min(task_count(int(work[-1]) + c.nnz), 1024), (c.col_count + 16) * shape.tile.lanes
+    scratch = _Scratch(zeros((thread_count(tasks * shape.tiles), span), product.c.values), span)
+    _accumulate_kernel(tasks * shape.tiles, tasks, work, product, scratch, shape)
 
 
 def _intersect_rows(a: Rows, b: Rows, c: Rows, operands: tuple, takes_ties: bool) -> None:
     """`out[i, j] = a[i] · b[j]` for the entries of `c` whose row of `b` is the shorter one."""
-    a_values, b_values, out = operands
-    width = out.numel() // c.nnz
-    tile, _, _, tiles, last = tiling(out.dtype, width, most=4)
+    product, shape = _product((a, b, c), operands, int(takes_ties), most=4)
     tasks, span = min(task_count(32 * c.nnz + a.nnz), 1024), a.col_count + 16
-    tables = zeros((thread_count(tasks * tiles), span), a.indptr)
-    _intersect_kernel(
-        tasks * tiles, tasks, WORKER, c.count, *_arrays(a), a_values, *_arrays(b), b_values, *_arrays(c), out,
-        tables, span, int(takes_ties), tile, Static(1) if width == 1 else width, tiles, last,
-    )  # fmt: skip
+    tables = _Scratch(zeros((thread_count(tasks * shape.tiles), span), a.indptr), span)
+    _intersect_kernel(tasks * shape.tiles, tasks, product, tables, shape)
 
 
 def _choose(c: Rows, a: Rows, b: Rows, is_complete: bool) -> Tensor | None:
