@@ -34,7 +34,7 @@ class Literal(ir.Value):
 
 def filled(kind: ir.VectorType, value: float) -> Literal:
     """`value` in each lane."""
-    return Literal(kind, f"splat ({kind.element(value)})")
+    return Literal(kind, f"<{', '.join([str(kind.element(value))] * kind.count)}>")  # LLVM 15 has no `splat`
 
 
 @functools.cache
