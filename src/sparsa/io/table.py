@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import TextIO
@@ -104,15 +105,22 @@ class Table:
 
     def _chunk(self, lines: list[str], first: int, dtype: np.dtype, is_pattern: bool) -> np.ndarray:
         with contextlib.suppress(ValueError):
-            return np.loadtxt(lines, dtype, comments=self.comment, ndmin=1)
+            return _parsed(lines, dtype, self.comment)
         rows = [(number, _respelled(words, dtype, is_pattern)) for number, words in self._numbered(lines, first)]
         try:
-            return np.loadtxt([" ".join(words) for _, words in rows], dtype, comments=None, ndmin=1)
+            return _parsed([" ".join(words) for _, words in rows], dtype)
         except ValueError:
             for (number, words), (_, written) in zip(rows, self._numbered(lines, first)):
                 if cause := _why_unreadable(words, written, dtype, is_pattern):
                     raise self.error(cause, number) from None
             raise
+
+
+def _parsed(lines: list[str], dtype: np.dtype, comment: str | None = None) -> np.ndarray:
+    with warnings.catch_warnings():
+        # Before 2.3, NumPy only warns as it reads 2.5 as the integer 2. This makes it raise, as later ones do.
+        warnings.filterwarnings("error", "loadtxt.*integer via a float", DeprecationWarning)
+        return np.loadtxt(lines, dtype, comments=comment, ndmin=1)
 
 
 def _respelled(words: list[str], dtype: np.dtype, is_pattern: bool) -> list[str]:
@@ -134,7 +142,7 @@ def _why_unreadable(words: list[str], written: list[str], dtype: np.dtype, is_pa
         return f"expected {columns} columns, but found {len(words)}: {' '.join(written)[:80]!r}{hint}"
     for column, word in enumerate(words):
         try:
-            np.loadtxt([word], dtype[column], comments=None)
+            _parsed([word], dtype[column])
         except ValueError:
             hint = ": write decimals with a point, not a comma, and no separators" * ("," in word)
             return f"{written[column][:40]!r} is not {_KINDS[dtype[column].kind]}{hint}"
