@@ -73,10 +73,32 @@ def test_dynamo_is_prepared_when_it_is_imported_later():
     code = """
         import sys, torch, sparsa
         assert "torch._dynamo" not in sys.modules
+
+        class OldFinder:  # it has no find_spec
+            def find_module(self, name, path):
+                return None
+
+        sys.meta_path.insert(1, OldFinder())
         A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         print(torch.compile(lambda A, x: A @ x, backend="eager", fullgraph=True)(A, torch.ones(2)).tolist())
     """
     assert run_python(code) == "[1.0, 5.0]"
+
+
+@pytest.mark.full
+def test_a_hook_that_raises_stops_only_the_compiling_of_sparsa():
+    code = """
+        import pytest, torch, sparsa
+        from sparsa.torch_internals import dynamo_import
+        dynamo_import._hooks[:] = [lambda: 1 / 0] * len(dynamo_import._hooks)
+        A, x = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])), torch.ones(2, requires_grad=True)
+        (A @ x).sum().backward()
+        torch.optim.SGD([x], lr=1).step()
+        print(x.tolist(), torch.compile(lambda x: -x, backend="eager", fullgraph=True)(x).tolist())
+        with pytest.raises(Exception, match="refused a hook"):
+            torch.compile(lambda A, x: A @ x, backend="eager", fullgraph=True)(A, x)
+    """
+    assert run_python(code) == "[-2.0, -2.0] [2.0, 2.0]"
 
 
 def test_dynamo_stays_out_of_a_function_kept_whole():

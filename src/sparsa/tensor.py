@@ -22,6 +22,7 @@ from sparsa.ops.reduce.softmax import softmax
 from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, triangles
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
+from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
 _OPERANDS = (Entries, Tensor, *binary.NUMBERS)
@@ -289,6 +290,7 @@ class SparseTensor(Entries):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        require_dynamo_hooks()
         if function not in TORCH_FUNCTIONS:
             name = getattr(function, "__name__", function)
             raise TypeError(f"torch's {name} does not take a SparseTensor: pass A.to_dense() or A.to_torch()")

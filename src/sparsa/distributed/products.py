@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsa.distributed.plan import Plan
-from sparsa.kernels.memory import accumulator
+from sparsa.kernels.memory import accumulator, as_dtype
 from sparsa.ops.multiply.attention import attention as local_attention
-from sparsa.ops.multiply.sampled import sddmm as local_sddmm
 from sparsa.ops.operands import for_product
-from sparsa.primitives import gather, segment_sum
 
 # `index_add` is given distinct rows throughout, so the order of its additions cannot vary.
 
@@ -23,8 +21,8 @@ def _in_wide_sums(product: Callable[..., Tensor]) -> Callable[[Plan, Tensor, Ten
     @functools.wraps(product)
     def call(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
         values, x = for_product(values, x)
-        with torch.autocast(x.device.type, enabled=False):
-            return product(plan, values.to(accumulator(x.dtype)) if x.is_floating_point() else values, x).to(x.dtype)
+        wide = accumulator(x.dtype) if x.is_floating_point() else x.dtype
+        return as_dtype(product(plan, as_dtype(values, wide), x), x.dtype)
 
     return call
 
@@ -33,24 +31,25 @@ def _in_wide_sums(product: Callable[..., Tensor]) -> Callable[[Plan, Tensor, Ten
 def matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
     """`A @ x`."""
     (near, far), halo = plan.by_columns, plan.fetch(x)
-    out = near.of(values) @ x
-    return out.index_add_(0, plan.boundary, far.of(values) @ halo())
+    out = near.times(values, as_dtype(x, values.dtype))
+    return out.index_add_(0, plan.boundary, far.times(values, as_dtype(halo(), values.dtype)))
 
 
 @_in_wide_sums
 def transposed_matmul(plan: Plan, values: Tensor, x: Tensor) -> Tensor:
     """`A.T @ x`."""
-    near, far = plan.by_columns
-    arrived = plan.give_back(far.of(values).T @ x[plan.boundary])
-    out = near.of(values).T @ x
+    (near, far), x = plan.by_columns, as_dtype(x, values.dtype)
+    arrived = plan.give_back(far.transposed_times(values, plan.at_boundary(x)))
+    out = near.transposed_times(values, x)
     return out.index_add_(0, plan.shared, arrived())
 
 
 def sampled(plan: Plan, x: Tensor, y: Tensor) -> Tensor:
     """`x @ y.T` at each entry."""
+    x, y = for_product(x, y)
     (near, far), halo = plan.by_columns, plan.fetch(y)
-    out = segment_sum(local_sddmm(near.pattern, x, y.T).values, *near.entries)
-    return out.index_add_(0, far.entries.coords[0], local_sddmm(far.pattern, x[plan.boundary], halo().T).values)
+    out = near.spread(near.sampled(x, y))
+    return out.index_add_(0, far.places, far.sampled(plan.at_boundary(x), halo()))
 
 
 def attention(
@@ -58,8 +57,8 @@ def attention(
 ) -> Tensor:
     """A softmax needs its whole row, so it is the rows with no halo that go first."""
     (inner, outer), halo_k, halo_v = plan.by_rows, plan.fetch(k), plan.fetch(v)
-    inner_bias, outer_bias = (None if bias is None else gather(bias, *part.entries) for part in (inner, outer))
+    inner_bias, outer_bias = (None if bias is None else part.take(bias) for part in (inner, outer))
     out = local_attention(inner.of(mask), q, k, v, bias=inner_bias, **options)
     k, v = torch.cat([k, halo_k()]), torch.cat([v, halo_v()])
-    rest = local_attention(outer.of(mask), q[plan.boundary], k, v, bias=outer_bias, **options)
+    rest = local_attention(outer.of(mask), plan.at_boundary(q), k, v, bias=outer_bias, **options)
     return out.index_add(0, plan.boundary, rest)

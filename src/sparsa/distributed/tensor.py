@@ -98,7 +98,8 @@ class ShardedTensor(Sharded):
         return ShardedTensor(self.pattern, values)
 
     def _operand(self, X: Any, count: int) -> None:
-        refuse_hybrid("@", "a product for each channel, or attention", self.local)
+        if self.values.ndim > 1:
+            refuse_hybrid("@", "a product for each channel, or attention", self.local)
         check_operand(X, "X", count, self.pattern.mesh)
         if X.ndim > 2:
             raise ValueError(f"a sharded product takes a matrix or a vector, not shape {tuple(X.shape)}")
