@@ -88,7 +88,7 @@ def test_dynamo_is_prepared_when_it_is_imported_later():
 @pytest.mark.full
 def test_a_hook_that_raises_stops_only_the_compiling_of_sparsa():
     code = """
-        import pytest, torch, sparsa
+        import contextlib, pytest, torch, sparsa
         from sparsa.torch_internals import dynamo_import
         dynamo_import._hooks[:] = [lambda: 1 / 0] * len(dynamo_import._hooks)
         A, x = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])), torch.ones(2, requires_grad=True)
@@ -97,6 +97,8 @@ def test_a_hook_that_raises_stops_only_the_compiling_of_sparsa():
         print(x.tolist(), torch.compile(lambda x: -x, backend="eager", fullgraph=True)(x).tolist())
         with pytest.raises(Exception, match="refused a hook"):
             torch.compile(lambda A, x: A @ x, backend="eager", fullgraph=True)(A, x)
+        with contextlib.suppress(RuntimeError):  # it may fail, but may not compute x @ A
+            assert torch.compile(lambda A, x: A @ x, backend="eager")(A, x).tolist() == [-2, -10]
     """
     assert run_python(code) == "[-2.0, -2.0] [2.0, 2.0]"
 
