@@ -11,11 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from sparsa.distributed.exchange import route_to
 from sparsa.distributed.ranks import own_rows, rows_per_rank
-from sparsa.entries import Entries, wrap
+from sparsa.entries import wrap
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, segment_sum
 from sparsa.primitives.indices import index_map, true_positions
 from sparsa.primitives.parts import part_sampled, part_spmm
+from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural
 
 
@@ -54,7 +55,7 @@ class Part:
         """Where this part's entries are."""
         return trusted_pattern(self._coords[:2].clone(), self.shape)
 
-    def of(self, values: Tensor | None) -> Entries | Pattern:
+    def of(self, values: Tensor | None) -> SparseTensor | Pattern:
         """The tensor with its share of `values`, or else the pattern."""
         return self.pattern if values is None else wrap(self.pattern, self.take(values))
 
