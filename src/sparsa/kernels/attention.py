@@ -6,16 +6,18 @@ coordinates, the keys of the rows and the columns, and the scale.
 """
 
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from sparsa.kernels.backends import AttentionKernels, attention_kernels, product_kernels
+from sparsa.kernels.backends import AttentionKernels, attention_kernels
 from sparsa.kernels.compressed import Matrix
 from sparsa.kernels.memory import accumulator, allocator, packed, require_fit
-from sparsa.kernels.plans import plans_of
-from sparsa.kernels.records import Heads, Sizes, Types
+from sparsa.kernels.messages import attention as entry_attention
+from sparsa.kernels.messages.passes import Where
+from sparsa.kernels.plans import Key, plans_of
 
 Results = Callable[..., tuple[Tensor, ...]]
 
@@ -39,41 +41,20 @@ def _require_fit(where: tuple, q: Tensor, k: Tensor, v: Tensor, *per_entry: Tens
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, *where: Any) -> Results:
-    """Prepares the weighted sums, and the weight of each entry and head."""
-    (coords, rows, cols, scale), heads = where, Heads(q.shape[1], q.shape[2], v.shape[2])
-    _require_fit(where, q, k, v, bias, keep)
-    for_out = allocator((len(q), heads.count, heads.value_width), q)
-    for_weights = allocator((coords.shape[1], heads.count), q, accumulator(q.dtype))
-    kernels, plan = _kernels(q), plans_of(coords).rows(rows, cols)
-
-    def run(*operands: Tensor) -> tuple[Tensor, ...]:
-        kernels.attention(plan, _packed(*operands), out := for_out(), weights := for_weights(), heads, scale)
-        return out, weights
-
-    return run
+    """Prepares the weighted sums, and the statistics that their gradients need."""
+    _kernels(q)  # only to refuse a device that has none
+    return _on_entries(entry_attention.forward, *where)
 
 
 def attention_backward(*arguments: Any) -> Results:
-    """Prepares the gradients of `q`, `k`, `v` and the scores, from `grad, q, k, v, keep, out, weights`."""
-    grad, q, k, v, keep, out, weights, coords, rows, cols, scale = arguments
-    _require_fit(arguments[7:], q, k, v, keep, weights)
-    require_fit(coords, *((tensor, q[..., 0].numel() * v.shape[-1]) for tensor in (grad, out)))
-    heads, kernels, plans = Heads(q.shape[1], q.shape[2], v.shape[2]), _kernels(q), plans_of(coords)
-    plan, types = plans.rows(rows, cols), Types(weights.dtype, q.dtype, q.dtype)
-    to_values, to_keys = (
-        product_kernels(q).spmm(plans.rows(cols, rows), Sizes(width, heads.count), types) for width in heads[:0:-1]
-    )
-    allocators = [allocator(like.shape, like) for like in (q, k, v, weights)]
+    """Prepares the gradients of `q`, `k`, `v` and the scores, from `grad, q, k, v, keep, out, statistics`."""
+    return _on_entries(entry_attention.backward, *arguments[7:])
 
-    def run(*operands: Tensor) -> tuple[Tensor, ...]:
-        grad, q, k, v, keep, out, weights = _packed(*operands)
-        q_grad, k_grad, v_grad, score_grad = (allocate() for allocate in allocators)
-        kernels.attention_backward(plan, (grad, k, v, keep, out, weights), q_grad, score_grad, heads, scale)
-        to_values(weights if keep is None else weights * keep, grad, v_grad)
-        to_keys(score_grad, q, k_grad)
-        return q_grad, k_grad.mul_(scale), v_grad, score_grad
 
-    return run
+def _on_entries(passes: Results, coords: Tensor, rows: Key, cols: Key, scale: float) -> Results:
+    # The plans keep this call, so it must not keep them or their coordinates alive.
+    reference = weakref.ref(coords)
+    return lambda *operands: passes(Where(cast(Tensor, reference()), rows, cols), operands, scale)
 
 
 def block_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, *where: Any) -> Results:

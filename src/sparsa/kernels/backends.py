@@ -18,7 +18,7 @@ from torch import Tensor
 from sparsa.errors import warn_slow
 from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
-from sparsa.kernels.records import Heads, Launch, Pick, Sizes, Sorted, Types
+from sparsa.kernels.records import Launch, Pick, Sizes, Sorted, Types
 from sparsa.torch_internals import require_data
 
 BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}  # any other device gets the reference
@@ -68,15 +68,9 @@ class ProductKernels(Protocol):
 
 
 class AttentionKernels(Protocol):
-    """Fused attention, on single entries and on blocks."""
+    """Fused attention, on blocks. That on single entries is generated, in `kernels.messages`."""
 
     def fuses_blocks(self, dtype: torch.dtype, size: int, /) -> bool: ...
-    def attention(
-        self, rows: Rows, operands: tuple, out: Tensor, weights: Tensor, heads: Heads, scale: float, /
-    ) -> None: ...
-    def attention_backward(
-        self, rows: Rows, operands: tuple, q_grad: Tensor, score_grad: Tensor, heads: Heads, scale: float, /
-    ) -> None: ...
     def block_attention(
         self, rows: Rows, operands: tuple, out: Tensor, statistics: Tensor, scale: float, /
     ) -> None: ...

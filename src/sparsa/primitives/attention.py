@@ -15,6 +15,7 @@ from sparsa.torch_internals import keep_whole
 _WHERE = "Tensor coords, SymInt[] rows, SymInt[] cols, float scale"
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? keep"
 _WIDEST_HEAD = 256  # a head must fit the registers
+_WIDEST_ROW = 2048  # and all heads one generated kernel, even padded to powers of two
 
 
 def _composite(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, *where: Any) -> Tensor:
@@ -35,7 +36,9 @@ def _is_fused(q: Tensor, k: Tensor, v: Tensor, coords: Tensor) -> bool:
     if not (coords.shape[1] > 0 and q.numel() > 0 and v.numel() > 0 and widest <= _WIDEST_HEAD):
         return False
     kernels = attention_kernels(q)
-    return kernels is not None and (q.ndim == 3 or kernels.fuses_blocks(q.dtype, max(q.shape[1], k.shape[1], widest)))
+    if kernels is None or q.ndim == 3:
+        return kernels is not None and q.shape[1] * widest <= _WIDEST_ROW
+    return kernels.fuses_blocks(q.dtype, max(q.shape[1], k.shape[1], widest))
 
 
 def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -47,10 +50,10 @@ def _fake_out(q: Tensor, v: Tensor) -> Tensor:
 
 
 _entry_gradients = constant(
-    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? keep, Tensor out, Tensor weights,"
+    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? keep, Tensor out, Tensor statistics,"
     f" {_WHERE}) -> (Tensor, Tensor, Tensor, Tensor)",
     kernels.attention_backward,
-    lambda grad, q, k, v, keep, out, weights, *_: _like(q, k, v, weights),
+    lambda grad, q, k, v, keep, out, statistics, coords, *_: _like(q, k, v, statistics[: coords.shape[1]]),
 )
 
 _entry_attention = fused(
@@ -58,7 +61,7 @@ _entry_attention = fused(
     kernels.attention,
     lambda q, k, v, bias, keep, coords, *_: (
         _fake_out(q, v),
-        q.new_empty(coords.shape[1], q.shape[1], dtype=accumulator(q.dtype)),
+        q.new_empty(coords.shape[1] + q.shape[0], q.shape[1], dtype=accumulator(q.dtype)),
     ),
     composite=_composite,
     backward=lambda grad, outputs, needs, q, k, v, bias, keep, *where: _wanted(

@@ -1,6 +1,5 @@
 """Numba kernels."""
 
-from sparsa.kernels.cpu.attention import attention, attention_backward
 from sparsa.kernels.cpu.block_attention import block_attention, block_attention_backward, fuses_blocks
 from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
 from sparsa.kernels.cpu.compressed import append_checked, copy_pointers

@@ -6,14 +6,24 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, cast
 
-import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import backend_name
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.forks import no_fork
 from sparsa.kernels.memory import empty, packed, require_fit
-from sparsa.kernels.messages.expression import COL, ENTRY, PROGRAMS_KEPT, ROW, SHARED, Output, Program, Term, program_of
+from sparsa.kernels.messages.expression import (
+    COL,
+    ENTRY,
+    PROGRAMS_KEPT,
+    ROW,
+    SHARED,
+    Output,
+    Program,
+    Shape,
+    Term,
+    program_of,
+)
 from sparsa.kernels.messages.lowering import lowered
 from sparsa.kernels.plans import Key, plans_of
 from sparsa.kernels.records import UNSORTED
@@ -110,16 +120,22 @@ def merging(program: Program, place: str) -> Merge | None:
 
 
 def run(
-    program: Program, where: Where, inputs: Sequence[Tensor], numbers: Sequence[float], shapes: Sequence[torch.Size]
+    program: Program, where: Where, inputs: Sequence[Tensor], numbers: Sequence[float], shapes: Sequence[Shape]
 ) -> list[Tensor]:
-    """The outputs of `program`, in `shapes`. There must be an entry, and an emitter that fuses the program."""
+    """The outputs of `program`, in `shapes`."""
+    outputs = [empty(shape, inputs[0], output.dtype) for shape, output in zip(shapes, program.outputs)]
+    write(program, where, Operands(inputs, numbers, outputs))
+    return outputs
+
+
+def write(program: Program, where: Where, operands: Operands) -> None:
+    """Fill the outputs. There must be an entry, and an emitter that fuses the program."""
+    inputs, numbers, outputs = operands
     sizes = [(inputs[n], where.count(step.detail[1]) * math.prod(step.shape)) for n, step in program.inputs.items()]
     require_fit(where.coords, *sizes)
     inputs = [packed(x) if n in program.inputs else x for n, x in enumerate(inputs)]
-    outputs = [empty(shape, inputs[0], output.dtype) for shape, output in zip(shapes, program.outputs)]
     plans, kernels = plans_of(where.coords), cast(Emitter, emitter(inputs[0]))
     # A pass in the order of the entries reads and writes what they have of their own in one sweep.
     for part, positions, by_cols in passes(program, plans.ordering(where.cols) != UNSORTED):
         rows = plans.rows(where.cols, where.rows) if by_cols else plans.rows(where.rows, where.cols)
         kernels.run(part, rows, Operands(inputs, numbers, [outputs[n] for n in positions]))
-    return outputs
