@@ -14,7 +14,7 @@ from sparsa.kernels.messages.derivatives import CONSTANT_OPS
 from sparsa.kernels.messages.expression import ENTRY, Term, Unfusable, in_order
 from sparsa.messages.rewrites import leaf
 from sparsa.primitives.messages import is_fusable
-from sparsa.torch_internals import pytree, version_of
+from sparsa.torch_internals import pytree, quick_apply, version_of
 from sparsa.torch_internals.stand_ins import as_ordinary_tensors, hollow, writes_to
 
 if TYPE_CHECKING:
@@ -205,6 +205,9 @@ class _Link(Function):
         return None, None, *(grads if grad is None else edges.pulled_back(term, real(grad), tracked))
 
 
+_link = quick_apply(_Link)
+
+
 def _hollow(edges: Edges, term: Term, dtype: torch.dtype) -> StandIn:
     shape = torch.Size((edges.nnz, *term.shape))
     x = hollow(StandIn, shape, dtype, edges.device)
@@ -218,7 +221,7 @@ def stand_in(edges: Edges, term: Term, dtype: torch.dtype) -> StandIn:
     if term.depth > _DEEPEST:
         raise Unfusable
     if edges.tracks_gradients and (tracked := _tracked(term)):
-        return _Link.apply((edges, term, dtype), None, *tracked)
+        return _link((edges, term, dtype), None, *tracked)
     return _hollow(edges, term, dtype)
 
 
@@ -229,5 +232,5 @@ def rewrite(x: StandIn, term: Term) -> StandIn:
     x.term = term
     if torch.is_grad_enabled() and (tracked := _tracked(term)):
         with as_ordinary_tensors():
-            _Link.apply((x.edges, term, x.dtype), x, *tracked)
+            _link((x.edges, term, x.dtype), x, *tracked)
     return x

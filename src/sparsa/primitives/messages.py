@@ -14,7 +14,7 @@ from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program,
 from sparsa.kernels.messages.passes import Where
 from sparsa.kernels.plans import Key
 from sparsa.primitives.segments import gather, segment_extreme, segment_sum
-from sparsa.torch_internals import is_plain, is_transformed, nothing_intercepts, untraced
+from sparsa.torch_internals import is_plain, is_transformed, nothing_intercepts, quick_apply, untraced
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -156,6 +156,9 @@ class Propagate(Function):
         return None, *[found.get(n) for n in range(len(needs))]
 
 
+_propagate = quick_apply(Propagate)
+
+
 @functools.lru_cache(passes.PROGRAMS_KEPT)
 def _fuses(program: Program, emitter: passes.Emitter | None) -> bool:
     return emitter is not None and all([emitter.fuses(part.program) for part in passes.passes(program)])
@@ -166,5 +169,5 @@ def fused(call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
     if not (nothing_intercepts() and _fuses(call.program, passes.emitter(inputs[0]))):
         return unfused(call, *inputs)
     if torch.is_grad_enabled() and any([x.requires_grad for x in inputs]):
-        return Propagate.apply(call, *inputs)
+        return _propagate(call, *inputs)
     return _run(call, inputs)

@@ -45,10 +45,14 @@ def _compiled(program: Program, numbers: int) -> _Code:
     names |= {"tl": tl, "__name__": __name__}
     exec(compile(source, filename, "exec"), names)
     weakref.finalize(names[NAME], linecache.cache.pop, filename, None)
+    # Where rows are not whole vectors, the alignment of the first gains nothing, and would only compile variants.
+    operands = {f"input{n}": step.shape for n, step in program.inputs.items()}
+    operands |= {f"output{n}": shape for n, shape in enumerate(program.shapes)}
+    unaligned = [name for name, (size,) in operands.items() if size % 4]
     kernel = triton.jit(
         names[NAME],
         do_not_specialize=["count", *[f"number{n}" for n in range(numbers)]],
-        do_not_specialize_on_alignment=["cols", "order"],
+        do_not_specialize_on_alignment=["cols", "order", *unaligned],
     )
     widest = max(map(block_size, axes))
     # The gradient of an extreme computes each message again and compares, so both must round alike.
