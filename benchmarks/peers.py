@@ -148,6 +148,15 @@ def vendor(matrix: scipy.sparse.csr_array, x: Tensor) -> Peers:
 
 
 @functools.cache
+def scipy_io() -> Any:
+    """Unlike the rest of SciPy, its Matrix Market code has threads."""
+    import scipy.io
+
+    threads.OTHER_POOLS.append(functools.partial(setattr, scipy.io._fast_matrix_market, "PARALLELISM"))
+    return scipy.io
+
+
+@functools.cache
 def graphblas() -> Any:
     import graphblas
 

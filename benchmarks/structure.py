@@ -168,4 +168,4 @@ def read(device: str) -> Iterator[Contest]:
     with tempfile.TemporaryDirectory() as folder:
         for name, matrix in inputs.suite("matrices", largest=1e6):
             scipy.io.mmwrite(path := Path(folder, name + ".mtx"), matrix.astype("d"))
-            yield Contest(name, lambda: sparsa.read(path), {"SciPy": lambda: scipy.io.mmread(path)})
+            yield Contest(name, lambda: sparsa.read(path), {"scipy.io": lambda: peers.scipy_io().mmread(path)})

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
 import scipy.sparse as sp
 import torch
 
@@ -230,6 +229,7 @@ UNTIMED = {
     "reads or sets an attribute": """blocksize dense_dim dense_shape device dtype is_coalesced ndim nnz pattern
         requires_grad requires_grad_ shape size sparse_dim values detach cleared SparseTensor
         dim is_complex is_cuda is_floating_point is_meta""",
+    "a setting of the cache": "clear_cache set_cache_budget",
     "torch's copy of the arrays": "cpu cuda pin_memory copy_ share_memory_",
     "JAX's own conversions take the time": "from_jax to_jax",
     "an exception, a warning, an assertion or a picture": """ResultTooLargeError SparseEfficiencyError
@@ -262,5 +262,5 @@ def write(device: str) -> Iterator[Contest]:
         for size in ("tiny", "medium"):
             matrix = inputs.power_law(*SIZES[size]).astype("d")
             A, ours, theirs = inputs.ours(matrix, device), Path(folder, "ours.mtx"), Path(folder, "theirs.mtx")
-            rivals = {"SciPy": lambda: scipy.io.mmwrite(theirs, matrix) or theirs}
+            rivals = {"scipy.io": lambda: peers.scipy_io().mmwrite(theirs, matrix) or theirs}
             yield Contest(size, lambda: sparsa.write(ours, A) or ours, rivals)
