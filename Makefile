@@ -1,14 +1,22 @@
 # Each target sets up what it needs in .venv. Set SPARSA_DATA to a folder of real graphs to include them.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-full test-oldest lint bench docs gpu-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/gcn.py $(ARGS)
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
+
+# The exhaustive tables and the slow tests, which `test` leaves out.
+test-full: .venv/dev.installed
+	$(PYTEST) -m full $(ARGS)
+
+gpu-check: .venv/dev.installed
+	$(BIN)/python -m gpu_check $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

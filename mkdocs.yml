@@ -3,7 +3,11 @@ theme: readthedocs
 nav:
   - Model: index.md
   - Guide: guide.md
+  - PyG: pyg.md
+  - Messages: messages.md
+  - Modules: modules.md
   - Files: files.md
+  - GPUs: gpu.md
   - Many devices: distributed.md
   - Coming from: coming-from.md
   - Reference: reference.md

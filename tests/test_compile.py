@@ -19,6 +19,7 @@ def _value_and_gradients(f, inputs):
     return out, torch.autograd.grad(out.sin().sum(), inputs, materialize_grads=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "kind"), HARD_CASES)
 def test_every_operation(name, kind):
     case = Case(name, kind)
@@ -37,6 +38,7 @@ def test_without_graph_breaks(name):
     torch.testing.assert_close(*(_value_and_gradients(f, case.inputs) for f in (compiled, case.oracle)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, func.hessian])
 @pytest.mark.parametrize("name", ["matmul", "sddmm", "attention"])
 def test_compiled_transforms(name, transform):
@@ -63,6 +65,7 @@ def test_indices_are_validated_inside_a_graph():
         f(torch.tensor([[0, 3], [1, 0]]), values, x)
 
 
+@pytest.mark.full
 def test_inductor_reuses_plans(monkeypatch):
     A, x = make(KINDS["repeats"], torch.float32), torch.randn(6, 4)
     f = torch.compile(lambda v, x: (A.with_values(v * 2) @ x).relu(), fullgraph=True)

@@ -38,6 +38,7 @@ def test_runs_on_generated_data(command, least, monkeypatch, tmp_path, capsys):
     assert (tmp_path / "match.png").exists() == ("matching" in command)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "published"), [("cora", 0.815), ("citeseer", 0.703)])
 def test_gcn_reaches_the_published_accuracy(data, name, published):
     graph = citations(data / "graphs" / f"{name}.npz")
@@ -46,6 +47,7 @@ def test_gcn_reaches_the_published_accuracy(data, name, published):
     )
 
 
+@pytest.mark.full
 def test_distributed_gcn_on_cora(data):
     launcher = [
         sys.executable,
@@ -62,11 +64,13 @@ def test_distributed_gcn_on_cora(data):
     assert float(re.findall(r"([\d.]+)%", output)[0]) == pytest.approx(81.5, abs=1.5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["NCI1", "PROTEINS"])
 def test_classifier_trains_on_molecules(data, name):
     assert graph_classification.run(molecules(data / "batches" / f"{name}.npz"), 8) > 0.63
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("gap", "published"), [(10, (0.985, 1)), (50, (0.914, 1)), (90, (0.637, 0.997))])
 def test_matching_reaches_the_published_accuracy(data, gap, published):
     pairs = graph_matching.frame_pairs(data / "matching/cmu_house.npz", gap)

@@ -6,6 +6,10 @@ from support import DTYPES, check
 from table import ALL_CASES, HARD_CASES, TABLE, Case
 
 
+def _tiered(cases, quick):
+    return [pytest.param(*case, marks=[] if case in quick else [pytest.mark.full]) for case in cases]
+
+
 @pytest.mark.parametrize(("name", "kind"), ALL_CASES)
 def test_value_and_gradient(name, kind):
     case = Case(name, kind)
@@ -17,7 +21,7 @@ def test_value_and_gradient(name, kind):
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize(("name", "kind"), ALL_CASES)
+@pytest.mark.parametrize(("name", "kind"), _tiered(ALL_CASES, HARD_CASES))
 def test_gradcheck(name, kind):
     case = Case(name, kind)
     inputs = [x.requires_grad_(x.numel() > 0) for x in case.inputs]
@@ -34,6 +38,7 @@ def test_other_backends(name, kind, backend):
     test_value_and_gradient(name, kind)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "kind"), [case for case in HARD_CASES if TABLE[case[0]].dtypes in ("all", "inexact")])
 def test_complex_gradient(name, kind):
     case = Case(name, kind, torch.complex128)
@@ -48,7 +53,7 @@ def _accepts(group, dtype):
 @pytest.mark.parametrize(
     ("name", "kind", "dtype"),
     [
-        (*case, dtype)
+        pytest.param(*case, dtype, marks=[] if case[0] in ("matmul", "add", "sum_first") else [pytest.mark.full])
         for case in HARD_CASES
         for dtype in (torch.bfloat16, torch.complex128, torch.int32)
         if _accepts(TABLE[case[0]].dtypes, dtype)
@@ -63,11 +68,15 @@ def test_dtypes(name, kind, dtype):
     assert actual.dtype == expected.dtype
     if dtype == torch.bfloat16:
         expected = case.oracle(*(x.double() for x in case.inputs))
-        assert (actual.double() - expected).abs().max() <= 2 * torch.finfo(dtype).eps * expected.abs().max()
+        # Each element may be off by a rounding of the sum of its own terms' sizes.
+        sizes = torch.maximum(expected.abs(), case.oracle(*(x.double().abs() for x in case.inputs)).abs())
+        bound = 2 * torch.finfo(dtype).eps * sizes.clamp(max=expected.abs().max())
+        assert ((actual.double() - expected).abs() <= bound).all()
     else:
         torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["matmul", "sddmm", "spspmm", "add"])
 def test_every_dtype(name, dtype):

@@ -235,6 +235,7 @@ def test_einsum_samples_instead_of_multiplying(monkeypatch):
     "dimension_numbers",
     [(((2,), (1,)), ((0,), (0,))), (((1, 2), (2, 1)), ((), ())), (((), ()), ((0,), (0,))), (((2,), (1,)), ((), ()))],
 )
+@pytest.mark.full
 def test_against_jax(dimension_numbers):
     sparse = pytest.importorskip("jax.experimental.sparse")
     A, B = make(Kind((2, 3, 4), order="sorted"), torch.float32), make(Kind((2, 4, 3), order="sorted"), torch.float32)

@@ -1,9 +1,15 @@
 """The public names, their documentation and their benchmarks."""
 
+import doctest
+import inspect
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import sparsa
 
@@ -42,3 +48,45 @@ def test_code_samples_run(page, tmp_path, monkeypatch):
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _public():
+    import sparsa.pyg
+
+    for module in (sparsa, sparsa.nn, sparsa.pyg, sparsa.testing):
+        names = getattr(module, "__all__", ["assert_close"])
+        yield from (getattr(module, name) for name in names if callable(getattr(module, name)))
+    yield from (member for name in (*METHODS, "__getitem__") if callable(member := getattr(sparsa.SparseTensor, name)))
+
+
+def test_each_docstring_names_its_arguments_and_has_an_example_that_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner, lacking = doctest.DocTestRunner(), []
+    for thing in _public():
+        if inspect.isclass(thing) and issubclass(thing, Exception):
+            continue
+        text, names = inspect.getdoc(thing), {"torch": torch, "sparsa": sparsa}
+        parameters = set(inspect.signature(thing).parameters) - {"A", "self", "args", "kwargs"}
+        result = runner.run(doctest.DocTestParser().get_doctest(text, names, thing.__name__, None, None))
+        if (parameters and not result.attempted) or not all(re.search(rf"\b{name}\b", text) for name in parameters):
+            lacking.append(thing.__name__)
+    assert not lacking and not runner.failures
+
+
+@pytest.mark.full
+def test_a_type_checker_knows_the_results(tmp_path):
+    sparse = ["A.T", "A + A", "A * 2", "2 * A", "A.relu()", "A @ A", "A.sum(0, sparse=True)", "A.softmax(1)", "-A"]
+    sparse += ["A > 0", "A.float()", "A.coalesce()", "sparsa.sddmm(A, x, x)", "sparsa.matmul(A, x, sparse=True)"]
+    dense = ["A @ x", "A.to_dense()", "A.sum()", "A + x", "A.reduce('max', 1)", "sparsa.spmm(A, x)"]
+    lines = [
+        "import sparsa, torch",
+        "A, x = sparsa.eye(2), torch.ones(2)",
+        *(f"reveal_type({e})" for e in sparse + dense),
+    ]
+    (tmp_path / "user.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "mypy", "--follow-imports", "silent", tmp_path / "user.py"]
+    report = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"MYPYPATH": "src"}
+    ).stdout
+    revealed = re.findall(r'Revealed type is "(?:[\w.]*\.)?(.*)"', report)
+    assert revealed == ["SparseTensor"] * len(sparse) + ["Tensor"] * len(dense) and "error" not in report, report

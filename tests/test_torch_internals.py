@@ -113,3 +113,29 @@ def test_dynamo_stays_out_of_a_function_kept_whole():
     internals.keep_whole(whole)
     skipped = torch.compiler.disable(lambda x: whole(x), recursive=False)
     assert torch.compile(lambda x: skipped(x), backend="eager")(torch.zeros(())) == 0
+
+
+def test_a_guard_notices_whatever_a_kernel_depends_on():
+    x, y = torch.ones(2, 2, dtype=torch.complex64), torch.ones(3)
+    fits = internals.guard([x, y])
+    assert fits(x.clone(), y) and internals.guard([y, None, y])(y, None, y.clone())
+    others = [x.T, x[:1], x.conj(), x._neg_view(), x.cdouble(), x.to("meta"), x.clone().requires_grad_(), None]
+    others += [torch._efficientzerotensor(2, 2, dtype=x.dtype), torch.nn.Parameter(x, False)]
+    assert not any(fits(other, y) for other in others) and not internals.guard([y, None])(y, y)
+    for mode in (torch.autocast("cpu"), torch.inference_mode(), FlopCounterMode(display=False)):
+        with mode:
+            assert not fits(x, y)
+    assert not any(_seen_inside(transform, lambda _: fits(x, y)) for transform in (torch.func.grad, torch.vmap))
+
+
+def test_quick_allocation_and_quick_apply():
+    made = internals.empty_on_cpu((2, 3), (3, 1), torch.int16)
+    assert (made.shape, made.dtype, made.is_contiguous()) == ((2, 3), torch.int16, True)
+
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(internals.quick_apply(Twice)(x), x)[0] == 2
+    assert internals.is_lazy_zero(torch._efficientzerotensor(1)) and not internals.is_lazy_zero(torch.zeros(1))

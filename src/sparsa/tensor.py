@@ -108,7 +108,7 @@ class SparseTensor(Entries):
     __mul__, __rmul__ = _operator(binary.mul), _operator(binary.mul, reflected=True)
     __truediv__, __rtruediv__ = _operator(binary.div), _operator(binary.div, reflected=True)
     __pow__, __rpow__ = _operator(binary.pow), _operator(binary.pow, reflected=True)
-    __eq__, __ne__ = _operator(binary.eq), _operator(binary.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _operator(binary.eq), _operator(binary.ne)  # type: ignore[assignment, arg-type]
     __lt__, __le__ = _operator(binary.lt), _operator(binary.le)
     __gt__, __ge__ = _operator(binary.gt), _operator(binary.ge)
     __hash__ = object.__hash__
@@ -181,7 +181,12 @@ class SparseTensor(Entries):
         return self.to("cpu")
 
     def cuda(self, device: Any = None) -> SparseTensor:
-        """`to("cuda")`."""
+        """`to(device)`, by default the current GPU.
+
+        Example:
+            >>> sparsa.eye(2).cuda().is_cuda if torch.cuda.is_available() else True
+            True
+        """
         return self.to("cuda" if device is None else device)
 
     def pin_memory(self) -> SparseTensor:
@@ -226,7 +231,12 @@ class SparseTensor(Entries):
     _is_param = property(lambda self: False, _refuse_as_parameter)  # `torch.nn.Parameter(A)` sets this
 
     def requires_grad_(self, requires_grad: builtins.bool = True) -> SparseTensor:
-        """Set whether the values require a gradient; it arrives in `values.grad`."""
+        """Set the values' `requires_grad`. Their gradient arrives in `values.grad`.
+
+        Example:
+            >>> sparsa.eye(2).requires_grad_().values.requires_grad
+            True
+        """
         self.values.requires_grad_(requires_grad)
         return self
 
@@ -239,7 +249,12 @@ class SparseTensor(Entries):
     @overload
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> torch.Size | int:
-        """The shape, or one size of it."""
+        """The shape, or its size in `dim`.
+
+        Example:
+            >>> sparsa.eye(2, 3).size(-1)
+            3
+        """
         return self.shape if dim is None else self.shape[dim]
 
     def __len__(self) -> int:

@@ -15,9 +15,15 @@ def _check_form(A: SparseTensor) -> None:
 
 
 def assert_close(actual: Any, expected: Any, **options: Any) -> None:
-    """`torch.testing.assert_close` on what sparse tensors mean, however they are held; it takes the same options.
+    """`torch.testing.assert_close` on what sparse tensors mean, however they are held.
 
-    Two sparse tensors are compared without making them dense.
+    Args:
+        actual: A sparse tensor or a dense one.
+        expected: Likewise. Two sparse tensors are compared without making them dense.
+        **options: Those of torch's function, such as `rtol` and `atol`.
+
+    Example:
+        >>> sparsa.testing.assert_close(sparsa.eye(2).with_blocksize(2), torch.eye(2))
     """
     sparse = [x for x in (actual, expected) if isinstance(x, SparseTensor)]
     for A in sparse:

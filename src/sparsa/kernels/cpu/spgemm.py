@@ -192,6 +192,7 @@ def _accumulate(task: int, tasks: int, work: Any, product: _Product, scratch: _S
 def _intersect(task: int, tasks: int, product: _Product, tables: _Scratch, shape: Tiling) -> None:
     ((_, a_ptr, a_cols, a_order), a), ((_, b_ptr, b_cols, b_order), b) = product.a, product.b
     ((row_count, c_ptr, c_cols, c_order), out), takes_ties = product.c, product.choice
+    zero: Any
     zero, _, width, tiles, last = shape
     _, offset, count = locate(task // tasks, tiles, last, width, size(zero))
     slots, hits, a, b = tables.data + tables.worker * tables.span, stack_zeros(CHUNK), a + offset, b + offset

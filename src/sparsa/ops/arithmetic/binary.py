@@ -251,11 +251,21 @@ def pow(a: Any, b: Any) -> SparseTensor:
     return _keeping_zero(a, b, operator.pow, "a power with an exponent that is not positive")
 
 
-def _define(name: str, function: Callable, doc: str) -> Callable[[Any, Any], SparseTensor]:
+def _define(name: str, function: Callable, what: str, example: str, result: str) -> Callable[[Any, Any], SparseTensor]:
     def binary(a: Any, b: Any) -> SparseTensor:
         return _keeping_zero(a, b, function, name)
 
-    binary.__name__, binary.__qualname__, binary.__doc__ = name, name, doc
+    binary.__name__ = binary.__qualname__ = name
+    binary.__doc__ = f"""{what} for each pair of elements, if that is zero where nothing is stored.
+
+    Args:
+        a: A sparse tensor, a dense one or a number.
+        b: Likewise; the shapes broadcast.
+
+    Example:
+        >>> sparsa.diag([-1.0, 0, 1]).{name}({example}).diagonal().to_dense().tolist()
+        {result}
+    """
     return operation(broadcasting(0, 0), [getattr(torch, name), getattr(Tensor, name)])(binary)
 
 
@@ -263,11 +273,13 @@ def _on_tensors(function: Callable) -> Callable:
     return lambda a, b: function(*(x if isinstance(x, Tensor) else torch.tensor(x) for x in (a, b)))
 
 
-maximum = _define("maximum", _on_tensors(torch.maximum), "The greater of each pair of elements.")
-minimum = _define("minimum", _on_tensors(torch.minimum), "The lesser of each pair of elements.")
-eq, ne, lt, le, gt, ge = (
-    _define(name, getattr(operator, name), "A comparison, if it is false where nothing is stored.")
-    for name in ("eq", "ne", "lt", "le", "gt", "ge")
-)
+maximum = _define("maximum", _on_tensors(torch.maximum), "`max(a, b)`", "0", "[0.0, 0.0, 1.0]")
+minimum = _define("minimum", _on_tensors(torch.minimum), "`min(a, b)`", "0", "[-1.0, 0.0, 0.0]")
+eq = _define("eq", operator.eq, "`a == b`", "1", "[False, False, True]")
+ne = _define("ne", operator.ne, "`a != b`", "0", "[True, False, True]")
+lt = _define("lt", operator.lt, "`a < b`", "0", "[True, False, False]")
+le = _define("le", operator.le, "`a <= b`", "-1", "[True, False, False]")
+gt = _define("gt", operator.gt, "`a > b`", "0", "[False, False, True]")
+ge = _define("ge", operator.ge, "`a >= b`", "1", "[False, False, True]")
 serving(Tensor.add_)(lambda x, A, **options: x.add_(to_dense(A), **options))
 serving(Tensor.sub_)(lambda x, A, **options: x.sub_(to_dense(A), **options))

@@ -56,8 +56,19 @@ def apply(A: SparseTensor, function: Callable[[Tensor], Tensor]) -> SparseTensor
     return _nonlinear(A, function)
 
 
+def _doc(name: str, owner: str) -> str:
+    arguments = {"clamp": "-1, 1", "clamp_max": "1", "clamp_min": "-1"}.get(name, "")
+    return f"""`{owner}.{name}` of each element, with its other arguments. The shape stays, and zeros stay unstored.
+
+    Example:
+        >>> sparsa.eye(3).{name}({arguments}).nnz
+        3
+    """
+
+
 def _define(name: str) -> Callable[Concatenate[SparseTensor, ...], SparseTensor]:
-    dense = getattr(functional if name in ACTIVATIONS or name == "relu" else torch, name)
+    owner = functional if name in ACTIVATIONS or name == "relu" else torch
+    dense = getattr(owner, name)
 
     def function(A: SparseTensor, *args: Any, **kwargs: Any) -> SparseTensor:
         if name in FILL:
@@ -71,7 +82,7 @@ def _define(name: str) -> Callable[Concatenate[SparseTensor, ...], SparseTensor]
         return _nonlinear(A, lambda values: dense(values, *args, **kwargs))
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Refused: `{name}` would fill the tensor in." if name in FILL else f"`{name}` of each element."
+    function.__doc__ = f"Refused: `{name}` would fill the tensor in." if name in FILL else _doc(name, owner.__name__)
     return operation(with_numbers, [getattr(module, name) for module in (torch, functional) if hasattr(module, name)])(
         function
     )

@@ -20,7 +20,6 @@ from sparsa.ops.multiply.einsum_plan import Operand, Step, is_sparse_by_default,
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import for_product
 from sparsa.ops.operation import operation
-from sparsa.ops.reduce import reductions
 from sparsa.ops.shape.dimensions import permute
 from sparsa.ops.shape.triangles import diagonal
 from sparsa.torch_internals import untraced
@@ -44,11 +43,7 @@ def _without_repeated_labels(x: Any, labels: Labels) -> Labelled:
 def _summed(x: Any, labels: Labels, kept: Labels, sparse: bool) -> Labelled:
     dims = [dim for dim, label in enumerate(labels) if label not in kept]
     if dims:
-        x = (
-            reductions.sum(x, dims, sparse=sparse, dtype=x.dtype)
-            if isinstance(x, Entries)
-            else x.sum(dims, dtype=x.dtype)
-        )
+        x = x.sum(dims, dtype=x.dtype, **({"sparse": sparse} if isinstance(x, Entries) else {}))
     return x, tuple([label for label in labels if label in kept])
 
 

@@ -111,7 +111,7 @@ def _product_pattern(a: Pattern, b: Pattern, left: _Factor, right: _Factor) -> P
     if not (a.nnz and b.nnz):
         return trusted_pattern(allocate(0), grid, increasing=True)
     rows = [plans_of(factor.coords(own)).rows(factor.rows, factor.cols) for factor, own in ((left, a), (right, b))]
-    coords, indptr = product_pattern(*rows, allocate)
+    coords, indptr = product_pattern(rows[0], rows[1], allocate)
     product = trusted_pattern(coords, grid, increasing=True)
     product.plans.know_row_pointers(product.key([0]), indptr)
     return product

@@ -47,7 +47,7 @@ def _normalised(index: object, shape: Sequence[int], device: torch.device) -> li
         if item is Ellipsis:
             ellipses += 1
         elif item is not None:
-            used += item.ndim if type(item) not in _BASIC and item.dtype == torch.bool else 1
+            used += item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1
     if used > len(shape) or ellipses > 1:
         raise IndexError(
             f"too many indices for shape {tuple(shape)}" if ellipses < 2 else "an index can hold ... only once"
