@@ -25,6 +25,7 @@ DEFAULT_BUDGET = 512 << 20
 MOST_CALLS = 64  # prepared calls on one pattern
 MOST_VARIANTS = 8  # of one call, for operands of other shapes, strides or types
 _OBJECT_BYTES = 2048  # a generous allowance for the Python objects around a plan or a call
+_WEIGHTLESS = frozenset([int, bool, str, type(None)])
 
 
 class Keeper:
@@ -42,7 +43,7 @@ class Keeper:
             if is_capturing():
                 return build(self, *arguments)
             self._kept.setdefault(key, plan := build(self, *arguments))
-            if self.account is not None:
+            if self.account is not None and type(plan) not in _WEIGHTLESS:
                 cache.charge(self.account, plan)
         return self._kept[key]
 
@@ -81,23 +82,23 @@ class _Entry:
 
     def weigh(self, thing: object) -> int:
         """The bytes in `thing` that are not yet counted. The keepers in it charge their growth here from now on."""
-        size, waiting = _OBJECT_BYTES, [thing]
-        while waiting:
-            thing = waiting.pop()
-            if isinstance(thing, Tensor):
-                storage = thing.untyped_storage()
-                if id(storage) not in self.storages:
-                    self.storages.add(id(storage))
+        size, things, storages = _OBJECT_BYTES, [thing], self.storages
+        for thing in things:
+            if type(thing) in _WEIGHTLESS:
+                continue
+            if isinstance(thing, (tuple, list)):
+                things += thing
+            elif isinstance(thing, Tensor):
+                if id(storage := thing.untyped_storage()) not in storages:
+                    storages.add(id(storage))
                     size += storage.nbytes()
-                waiting += thing.__dict__.values()
-            elif isinstance(thing, (tuple, list)):
-                waiting += thing
+                things += thing.__dict__.values()
             elif isinstance(thing, dict):
-                waiting += thing.values()
+                things += thing.values()
             elif isinstance(thing, Result):
-                waiting += vars(thing).values()
+                things += vars(thing).values()
             elif isinstance(thing, Keeper) and thing.account is None:
-                waiting += vars(thing).values()
+                things += vars(thing).values()
                 thing.account, size = self, size + _OBJECT_BYTES
         return size
 
