@@ -82,7 +82,7 @@ class Driver:
             file.flush()
             command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
             tools = {"PATH": os.path.dirname(knobs.nvidia.nvdisasm.path)}
-            text = subprocess.check_output(command, text=True, env=tools)
+            text = subprocess.check_output(command, text=True, env=tools, stderr=subprocess.DEVNULL)
         registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", text)[0])
         atomics, tensor_cores = (bool(re.search(words, text)) for words in (r" (ATOM\w*|REDG?)\.", r" [HD]G?MMA"))
         self.loaded.append(Needs(self.kernel, self.case, shared, registers, spilled, atomics, tensor_cores))

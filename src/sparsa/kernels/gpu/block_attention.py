@@ -4,6 +4,8 @@ Blocks are `R × C`, and are worked through in tiles of `DOWN × ACROSS` that fi
 `E`, padded to `KEYS` and `VALUES`.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -134,7 +136,7 @@ def _backward(
         _write(v_grad, own, v_total, E)
 
 
-def _launch(function: triton.JITFunction, rows: Rows, size: int, scale: float, *operands: Tensor) -> None:
+def _launch(function: triton.JITFunction, rows: Rows, size: int, scale: float, operands: Sequence) -> None:
     """One program for each head and each tile down the blocks of `rows`, which are `size` lines high."""
     q, k, v = operands[:3]
     (_, height, heads, key_width), depth, value_width = q.shape, k.shape[1], v.shape[3]
@@ -161,7 +163,7 @@ def fuses_blocks(dtype: torch.dtype, size: int) -> bool:
 
 def block_attention(rows: Rows, operands: tuple, out: Tensor, statistics: Tensor, scale: float) -> None:
     """`out = softmax(scale * q @ k.T + bias) * keep @ v`, with each row's maximum and sum in `statistics`."""
-    _launch(_forward, rows, out.shape[1], scale, *operands, out, statistics)
+    _launch(_forward, rows, out.shape[1], scale, (*operands, out, statistics))
 
 
 def block_attention_backward(matrix: Matrix, operands: tuple, grads: tuple, scale: float) -> None:
@@ -169,5 +171,5 @@ def block_attention_backward(matrix: Matrix, operands: tuple, grads: tuple, scal
     *inputs, out, statistics = operands
     q_grad, k_grad, v_grad, score_grad = grads
     inputs += (inputs[-1].to(torch.float32) * out).sum(-1), statistics
-    _launch(_backward, matrix.rows(), q_grad.shape[1], scale, *inputs, q_grad, None, score_grad)
-    _launch(_backward, matrix.cols(), k_grad.shape[1], scale, *inputs, k_grad, v_grad, None)
+    _launch(_backward, matrix.rows(), q_grad.shape[1], scale, (*inputs, q_grad, None, score_grad))
+    _launch(_backward, matrix.cols(), k_grad.shape[1], scale, (*inputs, k_grad, v_grad, None))
