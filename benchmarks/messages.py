@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -89,61 +89,66 @@ def _rivals(name: str, device: str) -> tuple[Module, Module]:
     return sparsa.pyg.accelerate(copy.deepcopy(layer)), layer
 
 
-def _contests(device: str, graph_names: tuple[str, ...], at_its_best: bool) -> Iterator[Contest]:
+def _peers(name: str, layer: Module, graph: Graph, at_its_best: bool) -> dict[str, Callable[[], tuple]]:
     from torch_geometric.utils import to_torch_csr_tensor
 
-    graphs = list(_graphs(device, graph_names))
+    rivals = {"PyG": lambda: _training_pass(name, layer, graph)}
+    if at_its_best:
+        compiled = peers.compiled(layer, graph.x, graph.edge_index, graph.edge_attr)
+        rivals["PyG compiled"] = lambda: _training_pass(name, compiled, graph)
+    if at_its_best and name in WITH_ADJACENCY:
+        adj_t = to_torch_csr_tensor(graph.edge_index.flip(0), size=len(graph.x))
+        rivals["PyG adj_t"] = lambda: _training_pass(name, layer, graph, adj_t)
+    return rivals
+
+
+def _contests(graphs: Iterable[tuple[str, Graph]], at_its_best: bool, is_new: bool = False) -> Iterator[Contest]:
+    """With `is_new`, we meet the graph for the first time in each pass."""
+    graphs = list(graphs)
     for name in _layers():
         torch.compiler.reset()
-        ours, eager = (functools.partial(_training_pass, name, layer) for layer in _rivals(name, device))
         for label, graph in graphs:
-            rivals = {"PyG": lambda: eager(graph)}
-            if at_its_best:
-                compiled = peers.compiled(_rivals(name, device)[1], graph.x, graph.edge_index, graph.edge_attr)
-                rivals["PyG compiled"] = lambda: _training_pass(name, compiled, graph)
-            if at_its_best and name in WITH_ADJACENCY:
-                adj_t = to_torch_csr_tensor(graph.edge_index.flip(0), size=len(graph.x))
-                rivals["PyG adj_t"] = lambda: eager(graph, adj_t)
-            yield Contest(f"{label}, {name}", lambda: ours(graph), rivals, tolerance=TOLERANCE)
+            ours, plain = _rivals(name, graph.x.device.type)
+
+            def accelerated() -> tuple[Tensor, Tensor]:
+                if is_new:
+                    sparsa.clear_cache()
+                return _training_pass(name, ours, graph)
+
+            yield Contest(f"{label}, {name}", accelerated, _peers(name, plain, graph, at_its_best), tolerance=TOLERANCE)
+
+
+def _batches(device: str) -> Iterator[tuple[str, Graph]]:
+    for label, graphs in inputs.graph_sets():
+        if label in ("MUTAG", "NCI1") or not inputs.DATA:
+            starts = [0, *itertools.accumulate(nodes for _, nodes in graphs[:MOLECULES])]
+            edge_index = torch.cat([edges + start for (edges, _), start in zip(graphs[:MOLECULES], starts)], 1)
+            yield f"{label} × {MOLECULES}", _with_features(edge_index, starts[-1], device)
 
 
 @row("An accelerated PyG layer on one graph, against eager PyG", 10, covers="propagate pyg", headline=True)
 def on_one_graph(device: str) -> Iterator[Contest]:
-    return _contests(device, ("email_enron",), at_its_best=False)
+    return _contests(_graphs(device, ("email_enron",)), at_its_best=False)
 
 
 @row("An accelerated PyG layer on four graphs, against eager PyG", 10, slow=True)
 def against_eager(device: str) -> Iterator[Contest]:
-    return _contests(device, GRAPHS, at_its_best=False)
+    return _contests(_graphs(device, GRAPHS), at_its_best=False)
 
 
 @row("An accelerated PyG layer on four graphs, against PyG at its best", 3.5, 2, slow=True)
 def against_the_best(device: str) -> Iterator[Contest]:
-    return _contests(device, GRAPHS, at_its_best=True)
+    return _contests(_graphs(device, GRAPHS), at_its_best=True)
 
 
-def _batch(graphs: list[tuple[Tensor, int]], device: str) -> Graph:
-    starts = [0, *itertools.accumulate(nodes for _, nodes in graphs)]
-    return _with_features(
-        torch.cat([edges + start for (edges, _), start in zip(graphs, starts)], 1), starts[-1], device
-    )
-
-
-@row("An accelerated PyG layer on a new batch of molecules, against eager PyG", 0.9)
+@row("An accelerated PyG layer on new molecules, against eager PyG", 0.9)
 def molecules(device: str) -> Iterator[Contest]:
-    for label, graphs in inputs.graph_sets():
-        if label not in ("MUTAG", "NCI1") and inputs.DATA:
-            continue
-        graph = _batch(graphs[:MOLECULES], device)
-        for name in _layers():
-            ours, eager = _rivals(name, device)
+    return _contests(_batches(device), at_its_best=False, is_new=True)
 
-            def on_a_new_graph() -> tuple[Tensor, Tensor]:
-                sparsa.clear_cache()
-                return _training_pass(name, ours, graph)
 
-            rivals = {"PyG": lambda: _training_pass(name, eager, graph)}
-            yield Contest(f"{label} × {MOLECULES}, {name}", on_a_new_graph, rivals, tolerance=TOLERANCE)
+@row("An accelerated PyG layer on new molecules, against PyG at its best", 0.9, slow=True)
+def molecules_against_the_best(device: str) -> Iterator[Contest]:
+    return _contests(_batches(device), at_its_best=True, is_new=True)
 
 
 def main() -> None:
