@@ -206,6 +206,17 @@ def test_an_own_softmax_sees_and_changes_its_globals(monkeypatch):
     assert before + 2 == CALLS
 
 
+def test_an_own_propagate_keeps_its_signature():
+    class Reordered(Own):
+        def forward(self, x, edge_index):
+            return self.propagate(x, edge_index=edge_index)
+
+        def propagate(self, x, edge_index):
+            return 2 * nn.MessagePassing.propagate(self, edge_index, x=x)
+
+    assert_unchanged(Reordered(product), *graph())
+
+
 def test_an_own_aggregate_is_fused():
     class Scattering(Own):
         def aggregate(self, inputs, index, edge_index_j, dim_size):

@@ -33,7 +33,7 @@ class Call(NamedTuple):
         """Why the call has to run as before, if it does."""
         indices = self.indices
         if not isinstance(indices, Tensor) or indices.layout != torch.strided:
-            return "it was given a sparse matrix, not an edge_index"
+            return "it was given a sparse matrix, or something else that is no edge_index"
         if not nothing_intercepts() or not is_plain(indices) or indices.is_meta:
             return "it ran under a torch.func transform, a dispatch mode or a trace"
         if indices.dtype not in (torch.int64, torch.int32) or indices.shape[:-1] != (2,):

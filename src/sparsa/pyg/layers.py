@@ -38,13 +38,10 @@ class _Fused:
         if torch.compiler.is_compiling() or not vars(layer):  # empty while a pickle looks up a bound method
             return method
 
-        def fused(edge_index: object, *args: Any, **kwargs: Any) -> Any:
-            call = Call(layer, self.name, edge_index, kwargs)
-            return run_fused(
-                call,
-                functools.partial(method, edge_index, *args, **kwargs),
-                vars(layer).setdefault(_OUTCOME, Outcome()),
-            )
+        def fused(*args: Any, **kwargs: Any) -> Any:
+            call = Call(layer, self.name, kwargs.get("edge_index", args[0] if args else None), kwargs)
+            outcome = vars(layer).setdefault(_OUTCOME, Outcome())
+            return run_fused(call, lambda: method(*args, **kwargs), outcome)
 
         return fused
 
