@@ -11,7 +11,8 @@ from sparsa import SparseTensor
 
 
 def normalised(edges: SparseTensor) -> SparseTensor:
-    A = edges + sparsa.eye(len(edges), device=edges.device)
+    """As `GCNConv` has it: a node gets a loop unless it has one."""
+    A = edges + sparsa.diag((edges.diagonal().to_dense() == 0).to(edges.dtype))
     scale = A.sum(1).rsqrt()
     return scale[:, None] * A * scale
 
