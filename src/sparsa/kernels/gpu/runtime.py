@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns that its default will change
+
 
 def kernel(function: Callable[..., None]) -> triton.JITFunction:
     """`triton.jit`, but blind to a pattern's sizes and addresses, so that a new one compiles nothing."""
@@ -29,7 +31,7 @@ def launch(
 ) -> None:
     """Run `programs` instances of `kernel`. The grid is flat, as only its first axis may exceed 65,535."""
     with _selected(device):
-        kernel[(programs,)](*arguments, **named)
+        kernel[(programs,)](*arguments, **_OPTIONS | named)
 
 
 class Bound:
@@ -44,12 +46,12 @@ class Bound:
         self.trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
         self.compiled: dict[tuple, Callable[..., None]] = {}
 
-    def __call__(self, *operands: Tensor | float | None) -> None:
-        key = tuple([(x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x is None for x in operands])
+    def __call__(self, *operands: Tensor | None) -> None:
+        key = tuple([None if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in operands])
         with _selected(self.device):
             if key in self.compiled:
                 self.compiled[key](*operands, *self.trailing)
-            elif code := self.kernel[self.grid](*operands, **self.fixed):  # the interpreter has none
+            elif code := self.kernel[self.grid](*operands, **self.fixed, **_OPTIONS):  # the interpreter has none
                 self.compiled[key] = code[self.grid]
 
 

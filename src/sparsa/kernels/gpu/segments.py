@@ -57,7 +57,7 @@ def _extreme(
         store_pieces(winners, scratch_winners, target, width, feature, winner, mask)
 
 
-def choosing(pieces: Schedule, rows: Rows | None, width: int, is_max: bool, dtype: torch.dtype) -> Launch:
+def _choosing(pieces: Schedule, rows: Rows | None, width: int, is_max: bool, dtype: torch.dtype) -> Launch:
     """`extreme` on rows that are already cut. With no `rows`, slot `s` reads row `s` of `x`."""
     features = padded(width, most=32)
     each = max(16, 128 // features)
@@ -66,7 +66,7 @@ def choosing(pieces: Schedule, rows: Rows | None, width: int, is_max: bool, dtyp
         cols=rows and rows.cols, order=rows and rows.order, width=width,
         IS_MAX=is_max, PIECES=each, FEATURES=features, SUM=sum_type(dtype), num_warps=4,
     )  # fmt: skip
-    of_parts = pieces.rest and choosing(pieces.rest, None, width, is_max, dtype)
+    of_parts = pieces.rest and _choosing(pieces.rest, None, width, is_max, dtype)
 
     def launch(
         values: Tensor | None, x: Tensor, out: Tensor, winners: Tensor | None = None, labels: Tensor | None = None
@@ -82,13 +82,13 @@ def choosing(pieces: Schedule, rows: Rows | None, width: int, is_max: bool, dtyp
 
 def extreme(rows: Rows, width: int, is_max: bool, types: Types) -> Launch:
     """The greatest or least `values[e] * x[col(e)]` of each row, and the first entry that gives it, or -1."""
-    launch = choosing(schedule(rows), rows, width, is_max, types.x)
+    launch = _choosing(schedule(rows), rows, width, is_max, types.x)
     return partial(launch, None) if types.values is None else launch
 
 
 @kernel
 def _rescale(
-    scores: tl.tensor, tops: tl.tensor, factors: tl.tensor, totals: tl.tensor, out: tl.tensor, owners: tl.tensor,
+    scores: tl.tensor, tops: tl.tensor, totals: tl.tensor, out: tl.tensor, owners: tl.tensor,
     order: tl.tensor, count: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -97,20 +97,18 @@ def _rescale(
     score = tl.load(scores + place, live, 0).to(out.dtype.element_ty)
     if tops is not None:
         score = tl.where(score == float("-inf"), 0, tl.exp(score - tl.load(tops + row, live, 0).to(score.dtype)))
-    if factors is not None:
-        score *= tl.load(factors + place, live, 0)
     if totals is not None:
         total = tl.load(totals + row, live, 1)
         score /= tl.where(total == 0, 1, total)
     tl.store(out + place, score, live)
 
 
-def rescaling(owners: Tensor, order: Tensor | None, width: int) -> Launch:
-    """`out[e] = exp(scores[e] - tops[i]) * factors[e] / totals[i]`, from `(scores, tops, factors, totals, out)`.
+def _rescaling(rows: Rows, width: int) -> Launch:
+    """`out[e] = exp(scores[e] - tops[row(e)]) / totals[row(e)]`, from `(scores, tops, totals, out)`.
 
-    A step whose operand is `None` is left out. Slot `s` holds entry `e = order[s]` of row `i = owners[s]`.
+    A step whose operand is `None` is left out.
     """
-    count = len(owners) * width
+    owners, order, count = rows.row_of_slot(), rows.order, rows.nnz * width
     return Bound(
         _rescale, tiles(count, 1024), owners.device, owners=owners, order=order, count=count, width=width, BLOCK=1024
     )
@@ -118,7 +116,7 @@ def rescaling(owners: Tensor, order: Tensor | None, width: int) -> Launch:
 
 def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
     """The softmax of each row's scores, for each channel, from `(scores, out)`. `out` has the accumulator type."""
-    wide, rescale = accumulator(dtype), rescaling(rows.row_of_slot(), rows.order, width)
+    wide, rescale = accumulator(dtype), _rescaling(rows, width)
     greatest, total = (
         extreme(rows, width, True, Types(None, dtype, wide)),
         spmm(rows, Sizes(width), Types(None, wide, wide)),
@@ -126,8 +124,8 @@ def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
 
     def launch(scores: Tensor, out: Tensor) -> None:
         greatest(scores, per_row := empty((rows.count, width), out))
-        rescale(scores, per_row, None, None, out)
+        rescale(scores, per_row, None, out)
         total(out, per_row)
-        rescale(out, None, None, per_row, out)
+        rescale(out, None, per_row, out)
 
     return launch

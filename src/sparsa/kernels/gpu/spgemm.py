@@ -7,7 +7,7 @@ import triton.language as tl
 from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.gpu.runtime import kernel, launch, load_pieces, padded, split_grid, store_pieces, through, tiles
 from sparsa.kernels.gpu.schedule import Schedule, cut, longest_first
-from sparsa.kernels.gpu.spmm import sum_parts
+from sparsa.kernels.gpu.spmm import summing_parts
 from sparsa.kernels.keeping import cache
 from sparsa.kernels.streams import is_capturing
 
@@ -84,4 +84,4 @@ def spgemm(a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool) 
         b_cols=right.cols, b_order=right.order, width=width, PIECES=32, CHANNELS=channels, num_warps=1,
         SUM=tl.float64 if out.is_floating_point() else tl.int64,  # the searches hide its cost
     )  # fmt: skip
-    sum_parts(pieces, scratch, out)
+    summing_parts(pieces, width, out.dtype)(scratch, out)

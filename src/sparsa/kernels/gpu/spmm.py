@@ -85,12 +85,6 @@ def summing_parts(pieces: Schedule, width: int, dtype: torch.dtype) -> Launch:
     return partial(summing(pieces.rest, None, Sizes(width), accumulator(dtype)), None)
 
 
-def sum_parts(pieces: Schedule, scratch: Tensor | None, out: Tensor) -> None:
-    """`summing_parts`, once."""
-    if scratch is not None:
-        summing_parts(pieces, scratch.shape[1], scratch.dtype)(scratch, out)
-
-
 def spmm(rows: Rows, sizes: Sizes, types: Types) -> Launch:
     """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`, from `(values, x, out)`. No values means ones."""
     launch = summing(schedule(rows), rows, sizes, types.x)
