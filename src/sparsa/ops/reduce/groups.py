@@ -15,6 +15,7 @@ from sparsa.kernels.plans import plans_of
 from sparsa.ops.operands import may_need_gradient
 from sparsa.primitives import bound, gather, segment_count, segment_extreme, segment_sum
 from sparsa.primitives.indices import IndexMap, arange, index_map, true_positions
+from sparsa.primitives.ties import tied
 from sparsa.torch_internals import require_data, structural, untraced
 
 if TYPE_CHECKING:
@@ -53,11 +54,11 @@ def _mean(groups: Groups) -> Reducer:
 
 
 def _extreme(groups: Groups, is_max: bool) -> Reducer:
-    total, stored, size, axes = groups.total, groups.stored, groups.size, groups.axes
+    stored, size, axes = groups.stored, groups.size, groups.axes
     if size == 0 or groups.each == 0:
         raise IndexError("there is no maximum or minimum over a dimension of size 0")
     best_of = bound(segment_extreme, *groups.ids, is_max, min((size or 0) // groups.each, 2**62))
-    at_entries = bound(gather, *groups.ids)
+    ties_of = tied(*groups.ids)
 
     def extreme(values: Tensor) -> Tensor:
         if values.is_complex():
@@ -67,12 +68,10 @@ def _extreme(groups: Groups, is_max: bool) -> Reducer:
         if not (values.is_floating_point() and may_need_gradient(values)):
             return best
         # Ties share the gradient evenly, as in torch; so do the unstored zeros, which pass theirs to no one.
-        wide, ties = accumulator(values.dtype), plain == at_entries(best)
-        count = total(ties.to(wide))
+        count, change = ties_of(values, best)
         if size is not None:
-            count = count + (best == 0) * (float(size) - stored().to(wide))
-        change = torch.where(ties, values - plain.nan_to_num(0, 0, 0), 0).to(wide)
-        return best + (total(change) / count.clamp(min=1)).to(values.dtype)
+            count = count + (best == 0) * (float(size) - stored().to(count.dtype))
+        return best + (change / count.clamp(min=1)).to(values.dtype)
 
     return extreme
 
