@@ -15,6 +15,12 @@ test: .venv/dev.installed
 test-full: .venv/dev.installed
 	$(PYTEST) -m full $(ARGS)
 
+# The lower bounds in pyproject.toml, laid over the pinned versions.
+test-oldest: .venv/dev.installed
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target .venv/oldest numpy==2.0.2 numba==0.61.2
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m "not full" $(ARGS) \
+		tests/test_cases.py tests/test_files.py tests/test_kernels.py tests/test_messages.py
+
 gpu-check: .venv/dev.installed
 	$(BIN)/python -m gpu_check $(ARGS)
 
