@@ -322,7 +322,7 @@ def _without_gradients(a, b):
         (lambda a, b: checkpoint(lambda c: (c * b).cumsum(1).sin(), a + b, use_reentrant=False), None),
         (_hooked, ["register_hook"]),
         (_in_place, ["mul"]),
-        (_through_a_view, ["mul", "setitem"]),
+        (_through_a_view, ["mul", "a write to its operand"]),
         (_without_gradients, ["abs"]),
     ],
 )
@@ -523,7 +523,7 @@ def test_errors():
     def overwriting(b):
         w = torch.ones(2)
         out = b * w
-        w += 1
+        torch.autograd.graph.increment_version(w)  # as compiled code does when it writes
         return out
 
     for error, words, message, options in [
@@ -553,3 +553,76 @@ def test_generated_triton_compiles_for_sm_80():
     found = compile_for(80, "^message")
     assert len([needs for needs in found if needs.kernel == "messages.message"]) >= 6
     assert not any(needs.spilled or needs.has_atomics for needs in found)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.mul_(2),
+        lambda w: w.data[1:].zero_(),
+        lambda w: torch.add(w, 1, out=w),
+        lambda w: torch.nn.init.constant_(w, 3),
+        lambda w: torch.ops.aten.add_.Tensor(w, w),
+        lambda w: F.batch_norm(torch.eye(3).to(w), w, w.abs(), training=True),
+    ],
+)
+def test_a_write_leaves_earlier_steps_as_they_were(mode, write):
+    A, (x,) = graph(), leaves((M, 3))
+
+    def message(x_j):
+        w = torch.arange(3.0).to(x)
+        early = x_j * w
+        write(w)
+        x_j[:, 0] = 1  # makes it real
+        later = early + x_j
+        x_j.mul_(2)
+        return later + x_j * w
+
+    with mode():
+        assert_close(fused(A, message, cols=[x]), plainly(A, message, cols=[x]))
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_node_that_no_entry_reads_reaches_no_gradient(bad):
+    A, (x, y, w) = graph(), leaves((N, 3), (M, 3), (2, 6))
+    x.data[-1] = y.data[-1] = bad
+
+    def gradients(run):
+        out = run(A, lambda x_i, y_j: F.linear(torch.cat([x_i, y_j], 1), w), [x], [y])
+        return torch.autograd.grad(out.square().sum(), [x, y, w])
+
+    assert_close(gradients(fused), gradients(plainly))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda k: (k.data.mul_(2), k),
+        lambda k: (setattr(k, "data", k.data * 2), k),
+        lambda k: (k.detach().numpy().fill(1), k),
+        lambda k: (k.view(-1, 2, 2).contiguous().add_(1), k),
+        lambda k: (k[:, :2].contiguous().add_(1), k),
+        lambda k: ((copy := k.view(-1, 2, 2)[:, :, :1].expand(-1, 2, 2).flatten(1)).add_(1), copy + k),
+        lambda k: (k.to(k.dtype, False, True).add_(1), k + torch.ones_like(input=k)),
+        lambda k: ((view := k[:, :2]).register_hook(lambda grad: grad * 2), view),
+    ],
+)
+def test_aliases_and_copies_of_a_step_are_torchs(write):
+    A, (x,) = graph(), leaves((M, 4))
+    results = [run(A, lambda x_j: write(x_j * 2)[1] + 1, cols=[x]) for run in (fused, plainly)]
+    assert_close(*[derivatives(out, [x], 1) for out in results])
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda step, _: step.register_hook(torch.neg),
+        lambda step, _: step.retain_grad(),
+        lambda step, out: torch.autograd.grad(out.sum(), step, allow_unused=True),
+    ],
+)
+def test_the_gradient_of_a_step_that_was_fused_is_refused(watch):
+    A, (x,) = graph(), leaves((M, 4))
+    with pytest.raises(ValueError, match="already fused"):
+        sparsa.propagate(A, lambda x_j: watch(x_j, x_j * 2), cols=x)

@@ -507,3 +507,17 @@ def test_example(monkeypatch, capsys):
     (their_memory, theirs), (our_memory, ours) = ([float(figure) for figure in line] for line in figures)
     assert ours == theirs > 60
     assert our_memory < their_memory / 4
+
+
+def test_a_message_may_ask_for_the_gradients_of_its_steps():
+    class Forces(nn.MessagePassing):
+        def forward(self, x, edge_index):
+            return self.propagate(edge_index, x=x)
+
+        def message(self, x_i, x_j):
+            gap = x_i - x_j
+            return torch.autograd.grad(gap.sin().sum(), gap, create_graph=True)[0]
+
+    x, edges = graph()
+    x.requires_grad_()
+    torch.testing.assert_close(pyg.accelerate(Forces())(x, edges), Forces()(x, edges))

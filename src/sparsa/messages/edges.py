@@ -95,6 +95,15 @@ class Edges:
         """`x[j]`, for the column `j` of each entry."""
         return self._gathered(x, COL)
 
+    def without_unread(self, x: Tensor, place: str) -> Tensor:
+        """`x` with 0 for each row or column that no entry has, so that a gradient never takes 0 * NaN from one."""
+        if place not in (ROW, COL):
+            return x
+        counts = primitives.segment_count(self.where.coords, self.where.rows if place == ROW else self.where.cols)
+        if x.is_cpu and counts.all():  # elsewhere, asking would cost a wait
+            return x
+        return x.masked_fill((counts == 0).view(-1, *[1] * (x.ndim - 1)), 0)
+
     def entries(self, x: Tensor) -> Tensor:
         """`x`, of shape `(nnz, ...)`, such that what is done to it is recorded too."""
         self._check(x)
@@ -156,11 +165,14 @@ class Edges:
         self._check(messages)
         return real(messages, None)
 
+    def alive(self) -> list[StandIn]:
+        """The stand-ins that something still refers to."""
+        return [x for x in [reference() for reference in self.stand_ins] if x is not None]
+
     def close(self) -> None:
         """Compute the stand-ins that someone has kept, while what they were recorded from is as it was."""
-        for reference in self.stand_ins:
-            if (kept := reference()) is not None:
-                settle(kept, "keeping it")
+        for kept in self.alive():
+            settle(kept, "keeping it")
 
     def reduce(self, messages: Tensor, reduction: str) -> Tensor:
         """One of `REDUCTIONS` over the entries of each row; 0 for a row with none."""

@@ -16,7 +16,7 @@ from sparsa.kernels.messages.expression import ENTRY, SHARED, Term, Unfusable, a
 from sparsa.messages import formulas, rewrites
 from sparsa.messages.formulas import Formula
 from sparsa.messages.rewrites import by_parts, leaf
-from sparsa.messages.stand_in import FACTS, RULES, VIEWS, StandIn, rewrite, stand_in, with_likenesses
+from sparsa.messages.stand_in import FACTS, RULES, VIEWS, StandIn, layout_of, rewrite, stand_in, with_likenesses
 from sparsa.primitives.messages import FLOATS, is_fusable
 from sparsa.torch_internals import any_autocast, is_plain, parse_to
 
@@ -156,9 +156,11 @@ FACTS.update(
 def _to(edges: Edges, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(x, StandIn):
         return with_likenesses(Tensor.to)(edges, x, *args, **kwargs)
+    if "copy" in kwargs or sum([isinstance(arg, bool) for arg in args]) > 1:  # the second flag is `copy`
+        raise Unfusable
     device, dtype = (args[0].device, args[0].dtype) if args and isinstance(args[0], Tensor) else (None, None)
     device, dtype, *_ = parse_to(*args, **kwargs) if device is None else (device, dtype)
-    if device not in (None, edges.device) or dtype not in (None, x.dtype, *FLOATS) or "copy" in kwargs:
+    if device not in (None, edges.device) or dtype not in (None, x.dtype, *FLOATS):
         raise Unfusable
     if dtype in (None, x.dtype):
         return x
@@ -177,7 +179,7 @@ def _clone(edges: Edges, input: StandIn) -> StandIn:
 
 @rule("contiguous")
 def _contiguous(edges: Edges, input: StandIn) -> StandIn:
-    return input if input.replay is None else _clone(edges, input)
+    return input if input.replay is None or layout_of(input).is_contiguous() else _clone(edges, input)
 
 
 @rule("detach", is_view=True)
@@ -255,7 +257,7 @@ def _linear(edges: Edges, input: StandIn, weight: Tensor, bias: Tensor | None = 
         dtypes = {torch.get_autocast_dtype(edges.device.type)}
     if len(dtypes) > 1:
         raise Unfusable
-    term = rewrites.linear(term, weight)
+    term = rewrites.linear(term, weight, edges.without_unread)
     return stand_in(edges, term if bias is None else term + term_of(edges, bias, len(input.shape)), *dtypes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, cast, overload
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sparsa.entries import check_dense, check_matrix, pattern_of
 from sparsa.messages.edges import REDUCTIONS, Edges
+from sparsa.messages.writes import WatchingWrites
 from sparsa.ops.convert.storage import in_blocks_of, unblocked_pattern
 from sparsa.pattern import Pattern
 from sparsa.torch_internals import untraced
@@ -45,8 +47,10 @@ def _propagate(
     edges = Edges(unblocked_pattern(pattern))
     operands = [edges.rows(x) for x in _flattened(rows, "rows", (*batch, height), pattern.device)]
     operands += [edges.cols(x) for x in _flattened(cols, "cols", (*batch, width), pattern.device)]
-    out = _reduced(edges, message(*operands), reduce)
-    del operands  # or `close` would take them for kept
+    with WatchingWrites(edges) if edges.records else contextlib.nullcontext():
+        messages = message(*operands)
+    out = _reduced(edges, messages, reduce)
+    del operands, messages  # or `close` would take them for kept
     edges.close()
     if reduce is None:
         check_dense(out, "the messages", pattern.device)

@@ -223,7 +223,7 @@ def _multiplied(term: Term, matrix: Tensor, shape: Shape) -> Term:
     return Term("matmul", (term, leaf(matrix, SHARED, tuple(matrix.shape))), shape)
 
 
-def linear(term: Term, weight: Tensor) -> Term:
+def linear(term: Term, weight: Tensor, without_unread: Callable[[Tensor, str], Tensor]) -> Term:
     """`term @ weight.T`. Gathered operands are multiplied before the gather, and others in the kernel."""
     merged: dict[object, tuple[Term, Tensor]] = {}
     for part, its in _shares(term, weight):
@@ -231,13 +231,15 @@ def linear(term: Term, weight: Tensor) -> Term:
         merged[key] = part, merged[key][1] + its if key in merged else its
     if any([part.op != "input" and part.size * len(weight) > _LARGEST_MATRIX for part, _ in merged.values()]):
         raise Unfusable
-    products = [_product(part, its) for part, its in merged.values()]
+    products = [_product(part, its, without_unread) for part, its in merged.values()]
     return expanded(_total(products), (*term.shape[:-1], len(weight)))
 
 
-def _product(term: Term, weight: Tensor) -> Term:
+def _product(term: Term, weight: Tensor, without_unread: Callable[[Tensor, str], Tensor]) -> Term:
     is_per_node = term.op == "input" and term.detail.place in (ROW, COL, SHARED)
     if is_per_node or term.size * len(weight) > _LARGEST_MATRIX:
+        if torch.is_grad_enabled():
+            term = on_source(term, lambda x: without_unread(x, term.detail.place))
         is_autocast = torch.is_autocast_enabled(weight.device.type)
         return on_source(term, lambda x: functional.linear(x if is_autocast else as_dtype(x, weight.dtype), weight))
     return _multiplied(term, weight.T.contiguous(), (*term.shape[:-1], len(weight)))

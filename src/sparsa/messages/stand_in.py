@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _DEEPEST = 64  # a longer chain of operations is computed in stages, which bounds the time to compile each
 _WATCHERS = ("register_hook", "retain_grad", "requires_grad")  # gradients must then pass through the real tensor
+_ALIASES = ("data", "numpy", "array", "dlpack")  # a write through these leaves no mark on the real tensor
+_COPY_IF_NEEDED = ("reshape", "reshape_as", "flatten")
 
 # For each torch function that can be recorded: `rule(edges, *args, **kwargs)`. `functions.py` fills these in.
 RULES: dict[Callable, Callable[..., Any]] = {}
@@ -50,6 +52,7 @@ class StandIn(Tensor):
     value_version = 0
     replay: Replay | None = None
     has_views = False
+    is_bypassed = False  # whether a gradient has a way to its inputs that avoids the real tensor
 
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
         return self.shape if dim is None else self.shape[dim]
@@ -69,6 +72,7 @@ class StandIn(Tensor):
         """The term of the present values: once the real tensor may have been written to, one that reads it."""
         root = self.root()
         if root.value is None or version_of(root.value) == root.value_version:
+            self.is_bypassed = self.is_bypassed or bool(self.term.tracked)
             return self.term
         value = real(self)
         if not is_fusable(value):
@@ -92,7 +96,7 @@ class StandIn(Tensor):
             except (Unfusable, TypeError):  # for arguments that no rule takes, torch has the answer or the error
                 pass
         name = getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name.strip("_")
+        name = function.__self__.__name__ if name in ("__get__", "__set__") else name.strip("_")
         return _on_real_tensors(function, name, args, kwargs)
 
     @classmethod
@@ -118,15 +122,46 @@ def _stand_ins(args: tuple, kwargs: dict) -> list[StandIn]:
 def _as_views(result: Any, function: Callable, args: tuple, kwargs: dict) -> Any:
     base = args[0] if args else None
     if isinstance(base, StandIn) and result is not base:
+        if base.replay is not None and function.__name__ in _COPY_IF_NEEDED:
+            layout = layout_of(base)
+            if function(layout, *_likenesses(args[1:]), **kwargs).untyped_storage() is not layout.untyped_storage():
+                return result
         base.has_views = True
         for index, view in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
             view.replay = Replay(base, function, args[1:], kwargs, index)
     return result
 
 
+def layout_of(x: StandIn) -> Tensor:
+    """A meta tensor with the strides that the real tensor would have."""
+    if x.replay is None:
+        return torch.empty(x.shape, dtype=x.dtype, device="meta")
+    return _replayed(x.replay, layout_of(x.replay.base))
+
+
+def _replayed(replay: Replay, base: Tensor) -> Tensor:
+    view = replay.function(base, *_likenesses(replay.args), **_likenesses(replay.kwargs))
+    return view if replay.index is None else view[replay.index]
+
+
+def _watch(x: StandIn, name: str) -> None:
+    """Send the gradient of `x` through its real tensor."""
+    if x.is_bypassed and name != "requires_grad":
+        raise ValueError(
+            f"{name} needs the gradient of a step that was already fused into later ones: "
+            "call requires_grad_() on that step before the message uses it"
+        )
+    value = settle(x, name)
+    x.value, x.value_version, x.replay = value, -1, None  # a view must stay one tensor from now on
+
+
 def _on_real_tensors(function: Callable, name: str, args: tuple, kwargs: dict) -> Any:
+    watched = args[1:2] if function is torch.autograd.grad else args[:1] if name in _WATCHERS else ()
+    for x in _stand_ins(watched, {}) if watched else ():
+        _watch(x, name)
+
     def make_real(x: StandIn) -> Tensor:
-        value = (settle if name in _WATCHERS else real)(x, name)
+        value = (settle if name in _ALIASES else real)(x, name)
         # A custom `Function` that returned the kept tensor itself would replace its history.
         return value.detach() if x.edges.tracks_gradients and not torch.is_grad_enabled() else value
 
@@ -144,10 +179,7 @@ def real(x: Tensor, reason: str | None = "real") -> Tensor:
     if x.value is None or x.replay is not None:
         with x.edges.tracking.restored():
             if x.replay is not None:
-                base, function, args, kwargs, index = x.replay
-                args = tuple([_likeness(arg) if isinstance(arg, StandIn) else arg for arg in args])
-                view = function(real(base, reason), *args, **kwargs)
-                return view if index is None else view[index]
+                return _replayed(x.replay, real(x.replay.base, reason))
             x.hold(x.edges.computed(x.term, x.dtype, reason))
     return x.value  # type: ignore[return-value]
 
@@ -169,9 +201,16 @@ def _likeness(x: StandIn) -> Tensor:
     return torch.empty((), dtype=x.dtype, device=x.edges.device).expand(x.shape)
 
 
+def _likenesses(arguments: Any) -> Any:
+    """Positional or keyword `arguments`, with a likeness for each stand-in."""
+    if isinstance(arguments, dict):
+        return dict(zip(arguments, _likenesses(arguments.values()))) if arguments else arguments
+    return [_likeness(x) if isinstance(x, StandIn) else x for x in arguments]
+
+
 def with_likenesses(function: Callable) -> Callable[..., Any]:
     """The rule of a function that reads only the shape, type and device of its stand-ins."""
-    return lambda _, *args, **kwargs: function(*[_likeness(x) if isinstance(x, StandIn) else x for x in args], **kwargs)
+    return lambda _, *args, **kwargs: function(*_likenesses(args), **_likenesses(kwargs))
 
 
 def _tracked(term: Term) -> tuple[Tensor, ...]:
@@ -229,7 +268,7 @@ def rewrite(x: StandIn, term: Term) -> StandIn:
     """Make `x` stand for `term`, as an in-place operation does."""
     if term.depth > _DEEPEST:
         raise Unfusable
-    x.term = term
+    x.term, x.is_bypassed = term, x.is_bypassed and x.value is not None
     if torch.is_grad_enabled() and (tracked := _tracked(term)):
         with as_ordinary_tensors():
             _link((x.edges, term, x.dtype), x, *tracked)

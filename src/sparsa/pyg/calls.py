@@ -1,5 +1,7 @@
 """What the arguments of a call of `propagate` say, before any of it runs."""
 
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,15 @@ from torch_geometric.nn import MessagePassing
 
 from sparsa.pyg import internals
 from sparsa.torch_internals import is_plain, nothing_intercepts
+
+_GRADIENT_NAMES = frozenset(["autograd", "register_hook", "retain_grad"])
+
+
+@functools.lru_cache(256)
+def _watches_gradients(kind: type[MessagePassing]) -> bool:
+    """Whether a layer's own code asks for the gradients of its steps, which fused steps do not have."""
+    codes = [getattr(inspect.unwrap(getattr(kind, name)), "__code__", None) for name in ("message", "edge_update")]
+    return any([code is not None and not _GRADIENT_NAMES.isdisjoint(code.co_names) for code in codes])
 
 
 class Call(NamedTuple):
@@ -40,6 +51,8 @@ class Call(NamedTuple):
             return "its edge_index is not (2, edges) in int64 or int32"
         if internals.has_message_hooks(self.layer):
             return "a hook on its message or aggregate is handed every message"
+        if _watches_gradients(type(self.layer)):
+            return "its message asks for the gradients of its own steps"
         return None
 
     def node_counts(self) -> tuple[int, int] | None:

@@ -14,19 +14,17 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import Aggregation
 
 from sparsa import primitives
-from sparsa.messages import Edges, StandIn, settle, sources
+from sparsa.messages import Edges, StandIn, settle
+from sparsa.messages.writes import before_write, shares_memory, written_by
 from sparsa.pattern import Pattern
 from sparsa.pyg.aggregations import plain_reduction, reductions_in
 from sparsa.pyg.calls import Call
 from sparsa.pyg.patterns import pattern_of
 from sparsa.pyg.reports import Outcome
-from sparsa.torch_internals import is_plain, pytree, version_of
+from sparsa.torch_internals import is_plain, pytree
 
 _PASS: Any = NotImplemented  # from a rule: let torch do it
 _MOST_HEADS = 16  # scores this narrow are stored; wider ones, such as a softmax by channel has, are computed again
-_WRITING_OPERATORS = frozenset(
-    f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor".split()
-)
 
 
 def _is_narrow(scores: Tensor) -> bool:
@@ -38,21 +36,13 @@ def _occupied_rows(pattern: Pattern) -> Tensor:
     return rows.new_zeros(pattern.shape[0], dtype=torch.bool).index_fill_(0, rows, True)
 
 
-def _written(function: Callable, args: tuple, kwargs: dict[str, Any]) -> object:
-    """What a torch function writes to, if anything."""
-    name = getattr(function, "__name__", "")
-    if (name[-1:] == "_" and name[-2:] != "__") or name in _WRITING_OPERATORS or kwargs.get("inplace"):
-        return args[0] if args else None
-    return kwargs.get("out")
-
-
 class _Fusing(TorchFunctionMode):
     pattern: Pattern  # whose rows are the targets
 
     def __init__(self, call: Call) -> None:
         self.call, self.target_line = call, call.target_line
         self.edges: Edges | None = None
-        self.is_helped, self.reasons = False, list[str]()
+        self.is_helped, self.is_rewired, self.reasons = False, False, list[str]()
         # Tensors are told apart by `id`, and held so that no other can take theirs.
         self.lines: dict[int, tuple[Tensor, int]] = {}  # views of one line of `edge_index`
         self.squares: dict[int, tuple[Tensor, Tensor]] = {}  # messages, and their product with themselves
@@ -63,27 +53,21 @@ class _Fusing(TorchFunctionMode):
         rule = _RULES.get(function)
         if rule is not None and (result := rule(self, function, *args, **kwargs)) is not _PASS:
             return result
-        if self.edges is not None and isinstance(target := _written(function, args, kwargs), Tensor):
-            self._before_write(target)
+        if self.edges is not None:
+            for target in written_by(function, args, kwargs):
+                self._before_write(target)
         return function(*args, **kwargs)
 
-    def _stand_ins(self) -> list[StandIn]:
-        references = self.edges.stand_ins if self.edges is not None else ()
-        return [alive for reference in references if (alive := reference()) is not None]
-
     def _before_write(self, target: Tensor) -> None:
-        """Compute the stand-ins that read `target`, as PyG would have done by now."""
-        if is_plain(target):
-            storage = target.untyped_storage()
-            for waiting in self._stand_ins():
-                if any([source.untyped_storage() is storage for source in sources(waiting)]):
-                    settle(waiting, "a write to its operand")
+        if self.edges is not None:
+            before_write(self.edges, target)
+            self.is_rewired = self.is_rewired or shares_memory(self.call.indices, target)
 
     def _graph(self) -> Edges | None:
         """The edges, unless they do not fit the nodes or have been written to during this call."""
         indices = self.call.indices
         if self.edges is None and not self.reasons:
-            counts, self.version = self.call.node_counts(), version_of(indices)
+            counts = self.call.node_counts()
             try:
                 pattern = None if counts is None else pattern_of(indices, counts)
             except IndexError:  # PyG reports a bad index in its own words
@@ -93,7 +77,7 @@ class _Fusing(TorchFunctionMode):
             else:
                 self.pattern = pattern.permuted((1, 0)) if self.target_line else pattern
                 self.edges = Edges(self.pattern, copies=True)  # as PyG allows `x += layer(x, edge_index)`
-        return self.edges if self.edges is not None and self.version == version_of(indices) else None
+        return None if self.is_rewired else self.edges
 
     def _line_of(self, index: object) -> int | None:
         return self.lines[id(index)][1] if id(index) in self.lines else None
@@ -219,7 +203,7 @@ class _Fusing(TorchFunctionMode):
         if type(result) is not Tensor:
             result = pytree.tree_map_only(StandIn, computed, result)
         attributes = vars(self.call.layer)
-        for kept in self._stand_ins():
+        for kept in self.edges.alive() if self.edges else ():
             tensor = computed(kept)
             attributes.update({name: tensor for name, value in attributes.items() if value is kept})
         stored = [f"messages were stored for {name}" for name in (self.edges.reasons if self.edges else ())]
