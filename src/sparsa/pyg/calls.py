@@ -16,7 +16,7 @@ _GRADIENT_NAMES = frozenset(["autograd", "register_hook", "retain_grad"])
 
 
 @functools.lru_cache(256)
-def _watches_gradients(kind: type[MessagePassing]) -> bool:
+def _watches_gradients(kind: type) -> bool:
     """Whether a layer's own code asks for the gradients of its steps, which fused steps do not have."""
     codes = [getattr(inspect.unwrap(getattr(kind, name)), "__code__", None) for name in ("message", "edge_update")]
     return any([code is not None and not _GRADIENT_NAMES.isdisjoint(code.co_names) for code in codes])
@@ -51,7 +51,8 @@ class Call(NamedTuple):
             return "its edge_index is not (2, edges) in int64 or int32"
         if internals.has_message_hooks(self.layer):
             return "a hook on its message or aggregate is handed every message"
-        if _watches_gradients(type(self.layer)):
+        kind: type = type(self.layer)
+        if _watches_gradients(kind):
             return "its message asks for the gradients of its own steps"
         return None
 
