@@ -35,6 +35,15 @@ def spy(A: SparseTensor | Pattern, *, max_items: int = 16, resolution: int = 300
     """A matplotlib figure of the stored entries, with the first `max_items` of a batch side by side.
 
     A matrix larger than `resolution` is cut into that many cells a side, shaded by the entries in each.
+
+    Args:
+        A: A sparse tensor or a `Pattern`.
+        max_items: The most items of a batch to show.
+        resolution: The most cells a side.
+
+    Example:
+        >>> sparsa.spy(sparsa.eye(3)).get_suptitle()
+        '3 × 3, 3 entries'
     """
     from matplotlib import colors, pyplot
 

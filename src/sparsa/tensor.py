@@ -62,6 +62,14 @@ class SparseTensor(Entries):
 
     The last two sparse dimensions are the matrix, those before them the batch, and dense dimensions follow.
     Torch's functions that keep zero at zero, such as `abs`, `relu` and `tanh`, are methods too.
+
+    Args:
+        pattern: Where the entries are.
+        values: `(nnz, *blocksize, *dense_shape)`. It is not copied.
+
+    Example:
+        >>> sparsa.SparseTensor(sparsa.Pattern([[0, 1], [1, 0]]), torch.tensor([2.0, 3])).to_dense().tolist()
+        [[0.0, 2.0], [3.0, 0.0]]
     """
 
     __array_ufunc__ = None  # NumPy's operators defer to ours
@@ -199,7 +207,15 @@ class SparseTensor(Entries):
         return self
 
     def copy_(self, source: SparseTensor) -> SparseTensor:
-        """Take the entries of `source`, as loading a module's buffer does. With an equal pattern, `values` stays."""
+        """Take the entries of `source`, as loading a module's buffer does. With an equal pattern, `values` stays.
+
+        Args:
+            source: Of the same shape.
+
+        Example:
+            >>> sparsa.eye(2).copy_(sparsa.diag([2.0, 3])).values.tolist()
+            [2.0, 3.0]
+        """
         check_sparse(source)
         if source.shape != self.shape:
             raise ValueError(f"cannot copy shape {tuple(source.shape)} into shape {tuple(self.shape)}")

@@ -71,6 +71,10 @@ def from_coo(
         values: `(nnz, *dense_shape)`, or `(*batch, n, *dense_shape)`. By default, ones.
         shape: The whole shape, or just its sparse part. By default, the smallest that holds the indices.
         blocksize: `(r, c)` if the indices address blocks; each value is then `(r, c, *dense_shape)`.
+
+    Example:
+        >>> sparsa.from_coo([[0, 1, 1], [0, 0, 0]], [1.0, 2, 3], shape=(2, 2)).to_dense().tolist()
+        [[1.0, 0.0], [5.0, 0.0]]
     """
     (indices, values), block = _beside(indices, values, "indices"), as_blocksize(blocksize)
     if indices.ndim < 2:
@@ -175,10 +179,20 @@ def from_csr(
     *,
     blocksize: Sequence[int] | None = None,
 ) -> SparseTensor:
-    """A sparse tensor from compressed rows. Columns may be unsorted and may repeat.
+    """A sparse tensor from compressed rows: row `i` holds `values[indptr[i]:indptr[i + 1]]`.
 
-    A batch is either torch's `(*batch, rows + 1)` and `(*batch, n)` arrays, or one flat `indptr` over `batch × rows`
-    with a `shape`. With a `blocksize` the arrays are BSR.
+    Columns may be unsorted and may repeat.
+
+    Args:
+        indptr: `(rows + 1,)`. For a batch, torch's `(*batch, rows + 1)`, or one flat array over `batch × rows`.
+        indices: The column of each entry, `(nnz,)` or `(*batch, n)`.
+        values: `(nnz, *dense_shape)` or `(*batch, n, *dense_shape)`. By default, ones.
+        shape: By default, the smallest that holds the indices. A flat batch needs it.
+        blocksize: `(r, c)` if the arrays are BSR.
+
+    Example:
+        >>> sparsa.from_csr([0, 1, 3], [0, 0, 1], [1.0, 2, 3]).to_dense().tolist()
+        [[1.0, 0.0], [2.0, 3.0]]
     """
     return _from_compressed(indptr, indices, values, shape, as_blocksize(blocksize), -2)
 
@@ -192,5 +206,17 @@ def from_csc(
     *,
     blocksize: Sequence[int] | None = None,
 ) -> SparseTensor:
-    """A sparse tensor from compressed columns; see `from_csr`."""
+    """A sparse tensor from compressed columns: column `j` holds `values[indptr[j]:indptr[j + 1]]`.
+
+    Args:
+        indptr: `(columns + 1,)`, or a batch of them as in `from_csr`.
+        indices: The row of each entry, `(nnz,)` or `(*batch, n)`.
+        values: `(nnz, *dense_shape)` or `(*batch, n, *dense_shape)`. By default, ones.
+        shape: By default, the smallest that holds the indices.
+        blocksize: `(r, c)` if the arrays are BSC.
+
+    Example:
+        >>> sparsa.from_csc([0, 1, 3], [0, 0, 1], [1.0, 2, 3]).to_dense().tolist()
+        [[1.0, 2.0], [0.0, 3.0]]
+    """
     return _from_compressed(indptr, indices, values, shape, as_blocksize(blocksize), -1)

@@ -29,7 +29,17 @@ def _nonzero(x: Tensor, split: int, block: Blocksize) -> Pattern:
 
 @operation()
 def from_dense(x: Tensor, *, dense_dim: int = 0, blocksize: Sequence[int] | None = None) -> SparseTensor:
-    """The entries, or blocks, of `x` in which any element is not zero (NaN counts), coalesced."""
+    """The entries, or blocks, of `x` in which any element is not zero (NaN counts), coalesced.
+
+    Args:
+        x: Any shape, which the result has too.
+        dense_dim: How many of the last dimensions stay dense.
+        blocksize: `(r, c)`, which must divide the last two sparse dimensions.
+
+    Example:
+        >>> sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])).indices.tolist()
+        [[0, 1, 1], [0, 0, 1]]
+    """
     check_dense(x, "x")
     if not isinstance(dense_dim, int) or not 0 <= dense_dim <= x.ndim:
         raise ValueError(f"dense_dim must be from 0 to {x.ndim} for shape {tuple(x.shape)}, not {dense_dim!r}")

@@ -15,7 +15,15 @@ from sparsa.torch_internals import coo_parts, untraced
 
 @untraced
 def from_torch(tensor: Tensor) -> SparseTensor:
-    """A torch.sparse tensor of any layout, batched or hybrid. Gradients flow back to it."""
+    """A torch.sparse tensor of any layout, batched or hybrid. Gradients flow back to it.
+
+    Args:
+        tensor: In COO, CSR, CSC, BSR or BSC. The result has its shape.
+
+    Example:
+        >>> sparsa.from_torch(torch.eye(2).to_sparse_csr()).nnz
+        2
+    """
     if not isinstance(tensor, Tensor) or tensor.layout == torch.strided:
         raise TypeError(f"expected a torch.sparse tensor, not a dense {type(tensor).__name__}: use from_dense")
     if tensor.layout == torch.sparse_coo:
@@ -43,7 +51,16 @@ def copied_values(data: np.ndarray) -> Tensor:
 
 @untraced
 def from_scipy(matrix: Any) -> SparseTensor:
-    """A SciPy sparse matrix or array. A list of them is a batch, padded to the largest shape."""
+    """A SciPy sparse matrix or array. A list of them is a batch, padded to the largest shape.
+
+    Args:
+        matrix: In any format, or a list of them. The values are copied.
+
+    Example:
+        >>> import scipy.sparse
+        >>> sparsa.from_scipy([scipy.sparse.eye(2), scipy.sparse.eye(3)]).shape
+        torch.Size([2, 3, 3])
+    """
     if isinstance(matrix, (list, tuple)):
         return stack([from_scipy(item) for item in matrix], pad=True)
     if not hasattr(matrix, "tocoo"):
@@ -58,7 +75,15 @@ def from_scipy(matrix: Any) -> SparseTensor:
 
 @untraced
 def from_jax(matrix: Any) -> SparseTensor:
-    """A JAX `BCOO` or `BCSR`. The padding of short batch items is not an entry."""
+    """A JAX `BCOO` or `BCSR`. The padding of short batch items is not an entry.
+
+    Args:
+        matrix: With any batch and dense dimensions. The result has its shape.
+
+    Example:
+        >>> sparsa.from_jax(sparsa.eye(2).to_jax()).nnz
+        2
+    """
     matrix = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
     if not hasattr(matrix, "n_batch"):
         raise TypeError(f"expected a BCOO or BCSR from jax.experimental.sparse, not {type(matrix).__name__}")

@@ -18,9 +18,16 @@ from sparsa.torch_internals import require_data, structural
 
 
 def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0) -> SparseTensor:
-    """A diagonal matrix for each vector of `values (*batch, length, *dense_shape)`.
+    """A diagonal matrix for each vector: `out[..., i, i] = values[..., i]`.
 
-    `shape` makes it rectangular: give the two matrix sizes, or the whole shape. The smaller must be `length`.
+    Args:
+        values: `(*batch, length, *dense_shape)`, dense or sparse.
+        shape: The two matrix sizes, or the whole shape, to make it rectangular. The smaller must be `length`.
+        dense_dim: The length of `dense_shape`.
+
+    Example:
+        >>> sparsa.diag([1.0, 2], (2, 3)).to_dense().tolist()
+        [[1.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
     """
     values = as_tensor(values, "values")
     if not 0 <= dense_dim < values.ndim:
@@ -42,7 +49,18 @@ def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0)
 
 @operation()
 def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, device: Any = None) -> SparseTensor:
-    """The `n × m` identity matrix; square by default."""
+    """The `n × m` identity matrix; square by default.
+
+    Args:
+        n: The number of rows.
+        m: The number of columns.
+        dtype: By default, torch's.
+        device: By default, torch's.
+
+    Example:
+        >>> sparsa.eye(2, 3).to_dense().tolist()
+        [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
+    """
     shape = as_shape((n, n if m is None else m))
     if not torch.compiler.is_compiling():
         require_room(f"an identity of shape {shape}", 12 * min(shape), torch.device(device or "cpu"))
@@ -75,6 +93,20 @@ def random(
     """A coalesced tensor with entries at uniformly random positions: `nnz` of them, or a share `density` (0.01).
 
     Values are standard normal; integers are from 1 to 9, and bools are true.
+
+    Args:
+        shape: The sparse dimensions, then the dense ones.
+        density: The share of positions that are stored.
+        nnz: Or their number.
+        dense_dim: How many of the last dimensions are dense.
+        blocksize: `(r, c)` to store whole blocks.
+        dtype: By default, torch's.
+        device: By default, torch's.
+        generator: By default, torch's own.
+
+    Example:
+        >>> sparsa.random((10, 20), 0.1).nnz
+        20
     """
     sizes, block, dtype = as_shape(shape), as_blocksize(blocksize), dtype or torch.get_default_dtype()
     if not 0 <= dense_dim <= len(sizes):

@@ -48,6 +48,17 @@ def vmap(f: Callable, in_dims: Any = 0, out_dims: Any = 0, *, randomness: str = 
     """`torch.vmap` that also maps over any dimension of sparse tensors, whose items may differ in their entries.
 
     A mapped dimension of size 1 broadcasts. Each operation in `f` runs once, on the whole batch.
+
+    Args:
+        f: A function of one item.
+        in_dims: The mapped dimension of each argument, or `None`.
+        out_dims: Where it goes in each result.
+        randomness: As in `torch.vmap`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.vmap(lambda item: item @ torch.ones(2))(sparsa.stack([A, A.T])).tolist()
+        [[1.0, 5.0], [3.0, 3.0]]
     """
 
     @functools.wraps(f)

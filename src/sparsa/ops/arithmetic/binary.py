@@ -189,13 +189,35 @@ def _linear(a: Any, b: Any, function: Callable, symbol: str) -> Any:
 
 @operation(broadcasting(0, 0), [torch.add, Tensor.add])
 def add(a: Any, b: Any, *, alpha: float = 1) -> Any:
-    """`a + alpha * b`: sparse for two sparse tensors, and dense beside a dense one."""
+    """`a + alpha * b`: sparse for two sparse tensors, and dense beside a dense one.
+
+    Args:
+        a: A sparse tensor, a dense one or the number 0.
+        b: Likewise; the shapes broadcast.
+        alpha: A number.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> (A + A.T).to_dense().tolist()
+        [[2.0, 2.0], [2.0, 6.0]]
+    """
     return _linear(a, b if alpha == 1 else b * alpha, operator.add, "+")
 
 
 @operation(broadcasting(0, 0), [torch.sub, Tensor.sub])
 def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
-    """`a - alpha * b`: sparse for two sparse tensors, and dense beside a dense one."""
+    """`a - alpha * b`: sparse for two sparse tensors, and dense beside a dense one.
+
+    Args:
+        a: A sparse tensor, a dense one or the number 0.
+        b: Likewise; the shapes broadcast.
+        alpha: A number.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> (A - A.T).to_dense().tolist()
+        [[0.0, -2.0], [2.0, 0.0]]
+    """
     if getattr(a, "dtype", None) == getattr(b, "dtype", None) == torch.bool:
         raise TypeError("bools cannot be subtracted: convert them with .long(), or compare them with != or >")
     return _linear(a, b if alpha == 1 else b * alpha, operator.sub, "-")
@@ -203,7 +225,17 @@ def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
 
 @operation(broadcasting(0, 0), [torch.mul, Tensor.mul])
 def mul(a: Any, b: Any) -> SparseTensor:
-    """The product of each pair of elements. Scaling by a number or a dense tensor keeps the entries as they are."""
+    """The product of each pair of elements. Scaling by a number or a dense tensor keeps the entries as they are.
+
+    Args:
+        a: A sparse tensor, a dense one or a number.
+        b: Likewise; the shapes broadcast.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> (A * torch.tensor([1.0, 10])).to_dense().tolist()
+        [[1.0, 0.0], [2.0, 30.0]]
+    """
     _check_operands(a, b)
     if not (isinstance(a, Entries) and isinstance(b, Entries)):
         return _on_entries(*_sparse_first(a, b), operator.mul, is_linear=True)
@@ -221,7 +253,17 @@ def _broadcast_product(A: SparseTensor, B: SparseTensor) -> SparseTensor:
 
 @operation(broadcasting(0, 0), [torch.div, Tensor.div])
 def div(a: Any, b: Any) -> SparseTensor:
-    """`a / b` on the entries of `a`. Where `a` stores nothing the result is zero, whatever `b` is."""
+    """`a / b` on the entries of `a`. Where `a` stores nothing the result is zero, whatever `b` is.
+
+    Args:
+        a: A sparse tensor.
+        b: A sparse tensor, a dense one or a number; the shapes broadcast.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> (A / 2).values.tolist()
+        [0.5, 1.0, 1.5]
+    """
     _check_operands(a, b)
     if not isinstance(a, Entries):
         raise fills_in("division by a sparse tensor")
@@ -245,7 +287,17 @@ def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor
 
 @operation(broadcasting(0, 0), [torch.pow, Tensor.pow])
 def pow(a: Any, b: Any) -> SparseTensor:
-    """`a ** b` for positive exponents."""
+    """`a ** b` for positive exponents.
+
+    Args:
+        a: A sparse tensor.
+        b: A number or a dense tensor; the shapes broadcast.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> (A**2).values.tolist()
+        [1.0, 4.0, 9.0]
+    """
     if isinstance(a, Entries) and isinstance(b, (int, float)) and b > 0:
         return _on_entries(a, b, operator.pow)  # type: ignore[arg-type]
     return _keeping_zero(a, b, operator.pow, "a power with an exponent that is not positive")

@@ -72,9 +72,15 @@ def _map_extract(axis: Axis, call: Callable, A: Any, D: Tensor) -> Any:
 
 @operation(_map_extract)
 def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
-    """`D` at the positions of `A`, each held once.
+    """`D` at the positions of `A`, each held once: `out[i] = D[i]` where `A` stores `i`.
 
-    `D` starts with the sparse shape of `A`, and the rest of it is dense; or else it broadcasts against `A`.
+    Args:
+        A: A sparse tensor or a `Pattern`; its values are not read.
+        D: It starts with the sparse shape of `A`, and the rest of it is dense; or else it broadcasts against `A`.
+
+    Example:
+        >>> sparsa.extract(sparsa.eye(2), torch.tensor([[1.0, 2], [3, 4]])).values.tolist()
+        [1.0, 4.0]
     """
     pattern = pattern_of(A)
     check_dense(D, "D", pattern.device)
@@ -109,7 +115,15 @@ def _prepare_outer_sum(pattern: Pattern, u: Tensor, v: Tensor) -> tuple[tuple[in
 def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
     """`u[..., i] + v[..., j]` on each entry `(i, j)` of `A`, for each channel: GAT's additive score.
 
-    `u` is `(*batch, N, *channels)` and `v` is `(*batch, M, *channels)`; a batch size of 1 broadcasts.
+    Args:
+        A: `(*batch, N, M)`, a sparse tensor or a `Pattern`; its values are not read.
+        u: `(*batch, N, *channels)`. A batch size of 1 broadcasts.
+        v: `(*batch, M, *channels)`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.outer_sum(A, torch.tensor([1.0, 2]), torch.tensor([10.0, 20])).values.tolist()
+        [11.0, 12.0, 22.0]
     """
     pattern = pattern_of(A)
     u_shape, v_shape, channels = prepared(_prepare_outer_sum, (), pattern, u, v)
@@ -118,7 +132,17 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
 
 @operation()
 def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor:
-    """How many entries `from_dense` would store for each item of the first `batch_dim` dimensions."""
+    """How many entries `from_dense` would store for each item of the first `batch_dim` dimensions.
+
+    Args:
+        D: A dense tensor.
+        batch_dim: The result has the shape `D.shape[:batch_dim]`.
+        dense_dim: How many of the last dimensions make up one entry.
+
+    Example:
+        >>> sparsa.count_stored(torch.tensor([[1.0, 0], [2, 3]]), batch_dim=1).tolist()
+        [1, 2]
+    """
     check_dense(D, "D")
     if batch_dim < 0 or dense_dim < 0 or batch_dim + dense_dim > D.ndim:
         raise ValueError(f"batch_dim={batch_dim} and dense_dim={dense_dim} do not fit shape {tuple(D.shape)}")

@@ -51,7 +51,16 @@ def _nonlinear(A: SparseTensor, function: Callable[[Tensor], Tensor]) -> SparseT
 
 @operation()
 def apply(A: SparseTensor, function: Callable[[Tensor], Tensor]) -> SparseTensor:
-    """`function` of each element, once repeats are merged. It must keep zero at zero."""
+    """`function` of each element, once repeats are merged. It must keep zero at zero.
+
+    Args:
+        function: Of a tensor of any shape.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.apply(lambda x: x * (x + 1)).values.tolist()
+        [2.0, 6.0, 12.0]
+    """
     check_keeps_zero(getattr(function, "__name__", "the function"), function, A.values)
     return _nonlinear(A, function)
 

@@ -41,7 +41,13 @@ def _check_compressible(A: SparseTensor) -> None:
 
 @operation()
 def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`(indptr, indices, values)` with sorted, unique columns. A batch has one flat `indptr` over `batch × rows`."""
+    """`(indptr, indices, values)` with sorted, unique columns. A batch has one flat `indptr` over `batch × rows`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> [array.tolist() for array in A.csr()]
+        [[0, 1, 3], [0, 0, 1], [1.0, 2.0, 3.0]]
+    """
     _check_compressible(A)
     A = coalesce(A)
     indptr, indices = _compressed(A.pattern, torch.int64)
@@ -50,7 +56,13 @@ def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @operation()
 def csc(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`(indptr, indices, values)` by columns; see `csr`."""
+    """`(indptr, indices, values)` by columns; see `csr`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> [array.tolist() for array in A.csc()]
+        [[0, 2, 3], [0, 1, 1], [1.0, 2.0, 3.0]]
+    """
     indptr, indices, values = csr(matrix_transpose(A))
     return indptr, indices, values if A.blocksize is None else values.transpose(1, 2)
 
@@ -93,7 +105,16 @@ def _batched_csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
 def to_torch(
     A: SparseTensor, layout: torch.layout = torch.sparse_coo, blocksize: Sequence[int] | None = None
 ) -> Tensor:
-    """A torch.sparse tensor. In a compressed layout, the shorter items of a batch are padded with stored zeros."""
+    """A torch.sparse tensor. In a compressed layout, the shorter items of a batch are padded with stored zeros.
+
+    Args:
+        layout: One of torch's five sparse layouts.
+        blocksize: For BSR and BSC; by default that of `A`.
+
+    Example:
+        >>> sparsa.eye(2).to_torch(torch.sparse_csr).crow_indices().tolist()
+        [0, 1, 2]
+    """
     is_blocked, by_columns = (
         layout in (torch.sparse_bsr, torch.sparse_bsc),
         layout in (torch.sparse_csc, torch.sparse_bsc),
@@ -127,7 +148,12 @@ def as_numpy(values: Tensor) -> Any:
 @operation()
 @untraced
 def to_scipy(A: SparseTensor) -> Any:
-    """A SciPy `csr_array`; a `bsr_array` for blocks, a `coo_array` for a vector, and a list for a batch."""
+    """A SciPy `csr_array`; a `bsr_array` for blocks, a `coo_array` for a vector, and a list for a batch.
+
+    Example:
+        >>> sparsa.eye(2).to_scipy().indptr.tolist()
+        [0, 1, 2]
+    """
     import scipy.sparse
 
     if A.dense_dim or not A.sparse_dim:
@@ -148,7 +174,12 @@ def to_scipy(A: SparseTensor) -> Any:
 @operation()
 @untraced
 def to_jax(A: SparseTensor) -> Any:
-    """A JAX `BCOO`. Batch dimensions are among its sparse ones, so a ragged batch needs no padding."""
+    """A JAX `BCOO`. Batch dimensions are among its sparse ones, so a ragged batch needs no padding.
+
+    Example:
+        >>> sparsa.eye(2).to_jax().nse
+        2
+    """
     import jax
     from jax.experimental.sparse import BCOO
 

@@ -61,7 +61,13 @@ def from_coalesced(pattern: Pattern, values: Tensor) -> Tensor:
 
 @operation(on_whole)
 def coalesce(A: SparseTensor) -> SparseTensor:
-    """Sort the entries by their coordinates and add up repeats. Stored zeros stay."""
+    """Sort the entries by their coordinates and add up repeats. Stored zeros stay.
+
+    Example:
+        >>> A = sparsa.from_coo([[1, 0, 1], [0, 0, 0]], [1.0, 2, 4])
+        >>> A.coalesce().values.tolist()
+        [2.0, 5.0]
+    """
     if A.is_coalesced:
         return A
     pattern, order, ranks = A.pattern.derive(_sorting)
@@ -124,7 +130,15 @@ def _map_blocksize(axis: Axis, call: Callable, A: Any, blocksize: Any) -> Any:
 @operation(_map_blocksize)
 @untraced
 def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> SparseTensor:
-    """The same tensor in blocks of `(r, c)`, filled out with stored zeros, or with `None` in single entries."""
+    """The same tensor in blocks of `(r, c)`, filled out with stored zeros, or with `None` in single entries.
+
+    Args:
+        blocksize: It must divide the matrix dimensions. One number means a square.
+
+    Example:
+        >>> sparsa.eye(4).with_blocksize(2).values.shape
+        torch.Size([2, 2, 2])
+    """
     block: Blocksize = as_blocksize(blocksize)
     if block == A.blocksize:
         return A
@@ -149,7 +163,16 @@ def _with_rest(pattern: Pattern, kept: int) -> tuple[Pattern, Pattern]:
 
 @operation(on_whole)
 def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
-    """The same tensor with its last `dense_dim` dimensions dense."""
+    """The same tensor with its last `dense_dim` dimensions dense.
+
+    Args:
+        dense_dim: From 0 to `ndim`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.with_dense_dim(1).values.tolist()
+        [[1.0, 0.0], [2.0, 3.0]]
+    """
     if not isinstance(dense_dim, int) or not 0 <= dense_dim <= A.ndim:
         raise ValueError(f"dense_dim must be from 0 to {A.ndim} for shape {tuple(A.shape)}, not {dense_dim!r}")
     moved = A.dense_dim - dense_dim
@@ -167,7 +190,13 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
 
 @operation(on_whole)
 def to_dense(A: SparseTensor) -> Tensor:
-    """The dense tensor that `A` means."""
+    """The dense tensor that `A` means: zeros of its shape, with each entry added at its position.
+
+    Example:
+        >>> A = sparsa.from_coo([[1, 0, 1], [0, 0, 0]], [1.0, 2, 4])
+        >>> A.to_dense().tolist()
+        [[2.0], [5.0]]
+    """
     return prepared(_prepare_dense, (), A)(A)
 
 

@@ -28,13 +28,31 @@ def _map_values(axis: Axis, call: Callable, A: Any, values: Any) -> Any:
 
 @operation(_map_values)
 def with_values(A: SparseTensor, values: Tensor) -> SparseTensor:
-    """The same pattern with other values, in the order of `A.values`. Their dense shape and type are free."""
+    """The same pattern with other values, in the order of `A.values`. Their dense shape and type are free.
+
+    Args:
+        values: `(nnz, *blocksize, *dense_shape)`. It is not copied.
+
+    Example:
+        >>> sparsa.eye(2).with_values(torch.ones(2, 5)).shape
+        torch.Size([2, 2, 5])
+    """
     return wrap(A.pattern, checked_values(A.pattern, values))
 
 
 @operation(on_whole)
 def to(A: SparseTensor, *args: Any, copy: bool = False, **kwargs: Any) -> SparseTensor:
-    """`A` on another device or with another dtype; the arguments are those of `torch.Tensor.to`."""
+    """`A` on another device or with another dtype; the arguments are those of `torch.Tensor.to`.
+
+    Args:
+        *args: A device, a dtype, both, or a tensor that has them.
+        copy: Copy the values even if nothing changes.
+        **kwargs: `device`, `dtype` and `non_blocking`.
+
+    Example:
+        >>> sparsa.eye(2).to(torch.float64).dtype
+        torch.float64
+    """
     if args and hasattr(args[0], "dtype") and hasattr(args[0], "device"):
         args = args[0].device, args[0].dtype, *args[1:]
     device, dtype, non_blocking = parse_to(*args, **kwargs)
@@ -53,11 +71,22 @@ def to(A: SparseTensor, *args: Any, copy: bool = False, **kwargs: Any) -> Sparse
 
 @operation(on_whole, [torch.detach])
 def detach(A: SparseTensor) -> SparseTensor:
-    """`A` outside the autograd graph. It shares the pattern and the values' storage."""
+    """`A` outside the autograd graph. It shares the pattern and the values' storage.
+
+    Example:
+        >>> sparsa.eye(2).requires_grad_().detach().requires_grad
+        False
+    """
     return wrap(A.pattern, A.values.detach())
 
 
 @operation(on_whole, [torch.clone])
 def clone(A: SparseTensor) -> SparseTensor:
-    """`A` with a copy of its values."""
+    """`A` with a copy of its values.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.clone().pattern is A.pattern
+        True
+    """
     return wrap(A.pattern, A.values.clone())

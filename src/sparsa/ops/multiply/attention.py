@@ -92,6 +92,12 @@ def attention(
         scale: By default `D ** -0.5`.
         bias: Added to the scores; shaped like the values of a float `A`.
         dropout_p: The chance of dropping each weight, drawn from torch's generator.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> q, v = torch.zeros(2, 1, 4), torch.tensor([[[1.0]], [[3.0]]])
+        >>> sparsa.attention(A.pattern, q, q, v).flatten().tolist()
+        [1.0, 2.0]
     """
     if isinstance(A, Sharded):
         return A.attention(q, k, v, scale=scale, bias=bias, dropout_p=dropout_p)

@@ -190,9 +190,19 @@ def _map_dot_general(
 def dot_general(a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False, mask: Any = None) -> Any:
     """Contract any dimensions of two operands, as `jax.lax.dot_general` does.
 
-    `dimension_numbers` is `((contract_a, contract_b), (batch_a, batch_b))`. The result has the batch dimensions,
-    then the free ones of `a`, then those of `b`. It is sparse when both operands are or with `sparse=True`.
-    With `mask`, it has the mask's pattern.
+    The result has the batch dimensions, then the free ones of `a`, then those of `b`.
+
+    Args:
+        a: Sparse or dense.
+        b: Sparse or dense.
+        dimension_numbers: `((contract_a, contract_b), (batch_a, batch_b))`.
+        sparse: Give a sparse result beside a dense operand too.
+        mask: Compute the result at its entries alone, on its pattern.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.dot_general(A, torch.tensor([1.0, 10]), (((0,), (0,)), ((), ()))).tolist()
+        [21.0, 30.0]
     """
     a, b = product_operands(a, b)
     return contract_any(a, b, dot_general_labels(a.shape, b.shape, dimension_numbers), sparse, mask)

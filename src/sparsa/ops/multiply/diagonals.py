@@ -53,7 +53,17 @@ def _checked(name: str, *operands: Any) -> tuple[tuple[int, ...], list[Labels]]:
 @operation(broadcasting(2, 2))
 @untraced
 def matmul_diag(a: Any, b: Any) -> Tensor:
-    """The diagonal of `a @ b` for sparse or dense matrices, as a dense tensor `(*batch, length)`."""
+    """The diagonal of a product without the product: `out[..., i] = Σ a[..., i, k] * b[..., k, i]`, dense.
+
+    Args:
+        a: `(..., N, K)`, sparse or dense.
+        b: `(..., K, M)`, sparse or dense. The result is `(..., min(N, M))`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.matmul_diag(A, A).tolist()
+        [1.0, 9.0]
+    """
     a, b = product_operands(a, b)
     shape, (a_batch, b_batch) = _checked("matmul_diag", a, b)
     a, b, batch = _rows(a, slice(0, shape[-1]), -2), _rows(b, slice(0, shape[-1]), -1), range(1 - len(shape), 0)
@@ -85,7 +95,18 @@ def _row_ranges(left: Pattern, right: Pattern, shape: tuple[int, ...]) -> list[s
 @operation(broadcasting(2, 2, 2))
 @untraced
 def bilinear_diag(S1: SparseTensor, D: Tensor, S2: SparseTensor) -> Tensor:
-    """The diagonal of `S1 @ D @ S2`, as a dense tensor. It reads only the elements of `D` that contribute."""
+    """The diagonal of `S1 @ D @ S2`, as a dense tensor. It reads only the elements of `D` that contribute.
+
+    Args:
+        S1: `(..., N, K)`.
+        D: `(..., K, L)`.
+        S2: `(..., L, M)`. The result is `(..., min(N, M))`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.bilinear_diag(A, torch.ones(2, 2), A).tolist()
+        [3.0, 15.0]
+    """
     check_sparse(S1, S2)
     check_dense(D, "D", S1.device)
     S1, D, S2 = for_product(S1, D, S2)

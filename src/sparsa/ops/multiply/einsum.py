@@ -95,8 +95,16 @@ def _map_einsum(axis: Axis, call: Callable, equation: str, *operands: Any, spars
 def einsum(equation: str, *operands: Any, sparse: bool | None = None) -> Any:
     """`torch.einsum` for any mix of sparse and dense operands, in the order that costs least given their sparsity.
 
-    The result is sparse if it keeps every sparse dimension of some operand, or is a product of sparse operands alone
-    with a dimension left; otherwise it is dense. `sparse=True` or `False` overrides that.
+    Args:
+        equation: Such as `"ij,jk->ik"`: labels that the result lacks are summed.
+        *operands: With a dimension for each of their labels.
+        sparse: Whether the result is sparse. By default it is if it keeps every sparse dimension of some operand,
+            or is a product of sparse operands alone with a dimension left.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.einsum("ij,i,j->", A, torch.ones(2), torch.ones(2)).item()
+        6.0
     """
     operands = tuple(unpacked(operands))
     if not operands:

@@ -59,7 +59,17 @@ def _pairs(a: Pattern, b: Pattern) -> tuple[Pattern, IndexMap, IndexMap]:
 @operation(broadcasting(2, 2), [torch.kron])
 @untraced
 def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
-    """The Kronecker product of each pair of matrices, coalesced. Batch and dense dimensions broadcast."""
+    """The Kronecker product, coalesced: `out[..., i * P + k, j * Q + l] = A[..., i, j] * B[..., k, l]`.
+
+    Args:
+        A: `(..., N, M)`.
+        B: `(..., P, Q)`. Batch and dense dimensions broadcast.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.kron(A, A).nnz
+        9
+    """
     check_sparse(A, B)
     check_matrix(A, "kron")
     check_matrix(B, "kron")

@@ -98,10 +98,20 @@ def matmul(a: Tensor, b: SparseTensor | Tensor, *, sparse: Literal[False] = Fals
 def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any: ...
 @operation(_map_matmul, _TORCH_PRODUCTS)
 def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any:
-    """`a @ b`, as `torch.matmul`. Two sparse operands give a coalesced sparse result.
+    """`out[..., i, j] = Σ a[..., i, k] * b[..., k, j]`, as `torch.matmul`; also `a @ b`.
 
-    With one dense operand the result is dense. `sparse=True` makes it a sparse matrix that holds only the rows that
-    `a` occupies, or the columns that `b` does.
+    Two sparse operands give a coalesced sparse result. With a dense one the result is dense.
+
+    Args:
+        a: `(..., N, K)` or `(K,)`, sparse or dense.
+        b: `(..., K, M)` or `(K,)`, sparse or dense.
+        sparse: Beside a dense operand, give a sparse matrix of only the rows that `a` occupies, or the columns of
+            `b`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> (A @ torch.tensor([1.0, 10])).tolist()
+        [1.0, 32.0]
     """
     if not sparse:
         if isinstance(a, Entries) and isinstance(b, Tensor):
@@ -129,9 +139,18 @@ def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
 
 @operation(broadcasting(2, 2, masked=True))
 def spspmm(A: SparseTensor, B: SparseTensor, mask: SparseTensor | Pattern | None = None) -> SparseTensor:
-    """`A @ B` for two sparse operands. With `mask`, just its positions are computed and stored.
+    """`A @ B` for two sparse operands: `(..., N, M)`, coalesced unless it is masked.
 
-    The pattern of the result is kept for as long as the patterns of both operands live.
+    Args:
+        A: `(..., N, K)`.
+        B: `(..., K, M)`.
+        mask: Compute the product at its entries alone. The result has its pattern, so the values line up with the
+            mask's.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.spspmm(A, A, mask=sparsa.Pattern([[1, 0], [1, 0]])).values.tolist()
+        [9.0, 1.0]
     """
     check_sparse(A, B)
     refuse_hybrid("spspmm", "bspspmm", A, B)
@@ -150,7 +169,18 @@ def _channel_product(A: SparseTensor, B: SparseTensor, mask: Any) -> SparseTenso
 
 @operation(broadcasting(2, 2, masked=True))
 def bspspmm(A: SparseTensor, B: SparseTensor, mask: SparseTensor | Pattern | None = None) -> SparseTensor:
-    """A sparse product for each trailing channel: `(..., N, K, H)` with `(..., K, M, H)` gives `(..., N, M, H)`."""
+    """A sparse product for each trailing channel: `out[..., h] = A[..., h] @ B[..., h]`, of shape `(..., N, M, H)`.
+
+    Args:
+        A: `(..., N, K, H)`, with dense channels.
+        B: `(..., K, M, H)`. Channels broadcast.
+        mask: As in `spspmm`.
+
+    Example:
+        >>> H = sparsa.eye(2).with_values(torch.tensor([[1.0, 2], [3, 4]]))
+        >>> sparsa.bspspmm(H, H).values.tolist()
+        [[1.0, 4.0], [9.0, 16.0]]
+    """
     check_sparse(A, B)
     check_matrix(A, "bspspmm")
     check_matrix(B, "bspspmm")
@@ -179,9 +209,16 @@ def _label_bspmm(A: SparseTensor, X: Tensor) -> Labelling:
 
 @operation(with_columns(has_channels=True))
 def bspmm(A: SparseTensor, X: Tensor) -> Tensor:
-    """A product for each trailing channel: `A (..., N, M, H)` with `X (..., M, F, H)` gives `(..., N, F, H)`.
+    """A product for each trailing channel: `out[..., h] = A[..., h] @ X[..., h]`, of shape `(..., N, F, H)`.
 
-    A 2-D `X (M, H)` is the vector form, and gives `(..., N, H)`. A plain `A` serves every channel.
+    Args:
+        A: `(..., N, M, H)`, with dense channels. A plain matrix serves every channel.
+        X: `(..., M, F, H)`; or the vector form `(M, H)`, which gives `(..., N, H)`.
+
+    Example:
+        >>> H = sparsa.eye(2).with_values(torch.tensor([[1.0, 2], [3, 4]]))
+        >>> sparsa.bspmm(H, torch.ones(2, 2)).tolist()
+        [[1.0, 2.0], [3.0, 4.0]]
     """
     check_sparse(A)
     return prepared(prepare_product, (_label_bspmm,), A, X)(A, X)

@@ -83,9 +83,18 @@ def _sample_labels(
 
 @operation(broadcasting(2, 2, 2))
 def sddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
-    """`A * (X @ Y)`, computed only at the entries of `A`, for `X (..., N, K)` and `Y (..., K, M)`.
+    """`A * (X @ Y)`, computed only at the entries of `A`, and on its pattern.
 
-    A `Pattern` counts as all ones. `Y` is read by columns, so the transpose of a contiguous matrix needs no copy.
+    Args:
+        A: `(..., N, M)`. A `Pattern` counts as all ones.
+        X: `(..., N, K)`.
+        Y: `(..., K, M)`. It is read by columns, so the transpose of a contiguous matrix needs no copy.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> x = torch.tensor([[1.0], [10]])
+        >>> sparsa.sddmm(A, x, x.T).values.tolist()
+        [1.0, 20.0, 300.0]
     """
     if isinstance(A, Sharded):
         return A.sddmm(X, Y)
@@ -94,5 +103,15 @@ def sddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
 
 @operation(broadcasting(2, 3, 3))
 def bsddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
-    """`sddmm` for each trailing channel: `X (..., N, K, H)` with `Y (..., K, M, H)` gives `(..., N, M, H)`."""
+    """`sddmm` for each trailing channel: `out[..., h] = A[..., h] * (X[..., h] @ Y[..., h])`.
+
+    Args:
+        A: `(..., N, M)`, perhaps with `H` dense channels; or a `Pattern`.
+        X: `(..., N, K, H)`.
+        Y: `(..., K, M, H)`.
+
+    Example:
+        >>> sparsa.bsddmm(sparsa.eye(2), torch.ones(2, 3, 4), torch.ones(3, 2, 4)).values.shape
+        torch.Size([2, 4])
+    """
     return prepared(_prepare, ("bsddmm",), A, X, Y)(A, X, Y)

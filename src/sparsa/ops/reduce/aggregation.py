@@ -117,6 +117,16 @@ def spmm(A: SparseTensor, X: Tensor, reduce: str = "sum") -> Tensor:
     """The sum, mean, max or min of `A[i, j] * X[j]` over the stored entries of each row; 0 for an empty row.
 
     A repeat is a parallel edge. Of entries that tie for the max or min, the first in `A.values` takes the gradient.
+
+    Args:
+        A: `(..., N, M)`.
+        X: `(..., M, F)` or `(M,)`. The result is `(..., N, F)` or `(..., N)`.
+        reduce: "sum", "mean", "max" or "min".
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.spmm(A, torch.tensor([1.0, 10]), "max").tolist()
+        [1.0, 30.0]
     """
     return prepared(_prepare, (reduce,), A, X)(A, X)
 
@@ -150,9 +160,16 @@ def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
 
 @operation()
 def pool(X: Tensor, sizes: Sequence[int] | Sequence[SparseTensor] | Tensor, reduce: str = "mean") -> Tensor:
-    """The sum, mean, max or min of the node features `X (nodes, F)` over each graph of a `block_diag` batch.
+    """The sum, mean, max or min of the node features over each graph of a `block_diag` batch: `(graphs, F)`.
 
-    `sizes` holds the number of nodes in each graph, or the graphs themselves.
+    Args:
+        X: `(nodes, F)`, a graph after another.
+        sizes: The number of nodes in each graph, or the graphs themselves.
+        reduce: "sum", "mean", "max" or "min".
+
+    Example:
+        >>> sparsa.pool(torch.tensor([[1.0], [2], [4]]), [1, 2]).tolist()
+        [[1.0], [3.0]]
     """
     check_dense(X, "X")
     if X.ndim == 0:

@@ -172,5 +172,16 @@ def reduce(A: SparseTensor, name: str, dim: Dims = None, keepdim: bool = False, 
     """The sum, mean, prod, max or min of the stored entries over `dim`, by default all sparse dimensions.
 
     A repeat counts on its own, and a group with no entries gives 0. Ties share the gradient evenly.
+
+    Args:
+        name: "sum", "mean", "prod", "max" or "min".
+        dim: A dimension or several, sparse or dense.
+        keepdim: Whether they stay, with size 1.
+        sparse: Whether the result is sparse. By default it is dense.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.reduce("min", 1).tolist()
+        [1.0, 2.0]
     """
     return prepared(_prepare, (name, dim, keepdim, sparse, True), A)(A)

@@ -44,9 +44,17 @@ def _map_softmax(axis: Axis, call: Callable, A: Any, dim: int | None = None, dty
 
 @operation(_map_softmax, [torch.softmax, torch.sparse.softmax])
 def softmax(A: SparseTensor, dim: int | None = None, dtype: torch.dtype | None = None) -> SparseTensor:
-    """The softmax of the stored entries along `dim`, by default the last sparse one, for each channel.
+    """`exp(A[i]) / Σ exp(A[j])` over the stored entries along `dim`, for each channel, on the pattern of `A`.
 
     A repeat counts on its own. Along a sparse dimension, `-inf` gets weight 0 even if its row has no other score.
+
+    Args:
+        dim: By default, the last sparse dimension.
+        dtype: The type to compute in.
+
+    Example:
+        >>> sparsa.from_coo([[0, 1, 1], [0, 0, 1]]).softmax(1).values.tolist()
+        [1.0, 0.5, 0.5]
     """
     A = A if dtype is None else wrap(A.pattern, cast(A.values, dtype))
     return prepared(_prepare, (dim,), A)(A)

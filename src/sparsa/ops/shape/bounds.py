@@ -37,7 +37,16 @@ def _new_split(A: SparseTensor, shape: tuple[int, ...], sparse_dim: int | None) 
 @operation()
 @untraced
 def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int | None = None) -> SparseTensor:
-    """A tensor like `A` with no entries. By default it keeps the shape and the number of dense dimensions."""
+    """A tensor like `A` with no entries. By default it keeps the shape and the number of dense dimensions.
+
+    Args:
+        shape: Any shape.
+        sparse_dim: How many of its dimensions are sparse.
+
+    Example:
+        >>> sparsa.eye(2).cleared((3, 4)).nnz
+        0
+    """
     shape = as_shape(A.shape if shape is None else shape)
     split = _new_split(A, shape, sparse_dim)
     pattern = _empty_pattern(A.pattern, shape[:split])
@@ -54,7 +63,16 @@ def _widened(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
 @operation(lambda axis, call, A, shape: call(A.whole, (axis.size, *shape)))
 @untraced
 def resize(A: SparseTensor, shape: Sequence[int], sparse_dim: int | None = None) -> SparseTensor:
-    """`A` within larger bounds. Grown dense dimensions are filled with zeros. With no entries, any shape goes."""
+    """`A` within larger bounds. Grown dense dimensions are filled with zeros. With no entries, any shape goes.
+
+    Args:
+        shape: No size may shrink while there are entries.
+        sparse_dim: With no entries, how many dimensions are sparse.
+
+    Example:
+        >>> sparsa.eye(1).resize((2, 2)).to_dense().tolist()
+        [[1.0, 0.0], [0.0, 0.0]]
+    """
     shape = as_shape(shape)
     if A.nnz == 0:
         return cleared(A, shape, sparse_dim)

@@ -57,7 +57,16 @@ def _choose(pattern: Pattern, which: Any) -> tuple[Pattern, IndexMap]:
 @operation()
 @untraced
 def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> SparseTensor:
-    """The entries that a mask, a list of positions or a slice picks out of `A.values`."""
+    """The entries that a mask, a list of positions or a slice picks out of `A.values`.
+
+    Args:
+        which: `(nnz,)` bools, positions from `-nnz` to `nnz - 1`, or a slice. The shape stays.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.select_entries(A.values > 1).to_dense().tolist()
+        [[0.0, 0.0], [2.0, 3.0]]
+    """
     pattern, positions = _choose(A.pattern, which)
     return wrap(pattern, gather(A.values, *positions))
 
@@ -65,7 +74,12 @@ def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> Sp
 @operation(on_whole)
 @untraced
 def drop_zeros(A: SparseTensor) -> SparseTensor:
-    """`A` without the entries that are zero throughout, once repeats are merged."""
+    """`A` without the entries that are zero throughout, once repeats are merged.
+
+    Example:
+        >>> sparsa.diag([1.0, 0]).drop_zeros().nnz
+        1
+    """
     A = without_repeats(A)
     is_nonzero = A.values != 0
     return select_entries(A, is_nonzero.flatten(1).any(1) if is_nonzero.ndim > 1 else is_nonzero)

@@ -29,7 +29,15 @@ def value_dim(A: SparseTensor, dim: int) -> int:
 
 @operation(lambda axis, call, A, *dims: call(A.whole, (0, *shifted(unpacked(dims), A.ndim))), [torch.permute])
 def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
-    """`A` with its dimensions in the given order. Dense ones that move among the sparse become sparse."""
+    """`A` with its dimensions in the given order. Dense ones that move among the sparse become sparse.
+
+    Args:
+        *dims: Dimension `d` of the result is dimension `dims[d]` of `A`.
+
+    Example:
+        >>> sparsa.random((2, 3, 4)).permute(1, 2, 0).shape
+        torch.Size([3, 4, 2])
+    """
     order = as_dims(unpacked(dims), A.ndim)
     if len(order) != A.ndim:
         raise ValueError(f"permute needs all {A.ndim} dimensions of shape {tuple(A.shape)}, not {order}")
@@ -50,7 +58,16 @@ def _map_transpose(axis: Axis, call: Callable, A: Any, dim0: int, dim1: int) -> 
 
 @operation(_map_transpose, [torch.transpose])
 def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
-    """`A` with two dimensions swapped."""
+    """`A` with two dimensions swapped.
+
+    Args:
+        dim0: Sparse or dense.
+        dim1: Likewise.
+
+    Example:
+        >>> sparsa.random((2, 3, 4)).transpose(0, 2).shape
+        torch.Size([4, 3, 2])
+    """
     order, first, second = list(range(A.ndim)), as_dim(dim0, A.ndim), as_dim(dim1, A.ndim)
     order[first], order[second] = second, first
     return permute(A, order)
@@ -58,7 +75,13 @@ def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
 
 @operation(on_matrix, [torch.t])
 def matrix_transpose(A: SparseTensor) -> SparseTensor:
-    """`A` with the matrix dimensions swapped. It shares the indices, the values and every plan."""
+    """`A` with the matrix dimensions swapped. It shares the indices, the values and every plan.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.T.to_dense().tolist()
+        [[1.0, 2.0], [0.0, 3.0]]
+    """
     check_matrix(A, "a matrix transpose")
     last = A.sparse_dim - 1
     pattern = A.pattern.permuted([*range(last - 1), last, last - 1])
@@ -99,7 +122,16 @@ def _map_reshape(axis: Axis, call: Callable, A: Any, *shape: Any) -> Any:
 
 @operation(_map_reshape, [torch.reshape])
 def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
-    """`A` in another shape; one size may be -1. Dense dimensions that merge with sparse ones become sparse."""
+    """`A` in another shape; one size may be -1. Dense dimensions that merge with sparse ones become sparse.
+
+    Args:
+        *shape: With as many elements as `A`, which keep their row-major order.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.reshape(-1).to_dense().tolist()
+        [1.0, 0.0, 2.0, 3.0]
+    """
     asked, count = as_integers(unpacked(shape), "shape"), math.prod(A.shape)
     known = math.prod([size for size in asked if size != -1])
     sizes = as_shape(
@@ -123,7 +155,16 @@ def _map_flatten(axis: Axis, call: Callable, A: Any, start_dim: int = 0, end_dim
 
 @operation(_map_flatten, [torch.flatten])
 def flatten(A: SparseTensor, start_dim: int = 0, end_dim: int = -1) -> SparseTensor:
-    """`A` with a run of dimensions merged into one."""
+    """`A` with a run of dimensions merged into one.
+
+    Args:
+        start_dim: The first of the run.
+        end_dim: The last.
+
+    Example:
+        >>> sparsa.random((2, 3, 4)).flatten(1).shape
+        torch.Size([2, 12])
+    """
     start, end = (as_dim(dim, max(A.ndim, 1)) for dim in (start_dim, end_dim))
     if start > end:
         raise ValueError(f"start_dim {start_dim} must not come after end_dim {end_dim}")
@@ -132,7 +173,15 @@ def flatten(A: SparseTensor, start_dim: int = 0, end_dim: int = -1) -> SparseTen
 
 @operation(lambda axis, call, A, dim: call(A.whole, shifted_dim(dim, A.ndim + 1)), [torch.unsqueeze])
 def unsqueeze(A: SparseTensor, dim: int) -> SparseTensor:
-    """`A` with a new dimension of size 1, which is sparse unless a dense one precedes it."""
+    """`A` with a new dimension of size 1, which is sparse unless a dense one precedes it.
+
+    Args:
+        dim: Its place in the result.
+
+    Example:
+        >>> sparsa.eye(2).unsqueeze(0).shape
+        torch.Size([1, 2, 2])
+    """
     dim = as_dim(dim, A.ndim + 1)
     sizes, split = (*A.shape[:dim], 1, *A.shape[dim:]), A.sparse_dim + (dim <= A.sparse_dim)
     return with_shapes(A, sizes[:split], sizes[split:])
@@ -140,7 +189,15 @@ def unsqueeze(A: SparseTensor, dim: int) -> SparseTensor:
 
 @operation(lambda axis, call, A, dim=None: call(A.whole, shifted(dim, A.ndim, range(A.ndim))), [torch.squeeze])
 def squeeze(A: SparseTensor, dim: int | Sequence[int] | None = None) -> SparseTensor:
-    """`A` without those of the given dimensions, by default all, whose size is 1."""
+    """`A` without those of the given dimensions, by default all, whose size is 1.
+
+    Args:
+        dim: A dimension or several.
+
+    Example:
+        >>> sparsa.eye(1, 3).squeeze().shape
+        torch.Size([3])
+    """
     dims = range(A.ndim) if dim is None else as_dims(dim, max(A.ndim, 1))
     kept = [d for d in range(A.ndim) if A.shape[d] != 1 or d not in dims]
     return with_shapes(
@@ -164,7 +221,15 @@ def _map_expand(axis: Axis, call: Callable, A: Any, *sizes: Any) -> Any:
 
 @operation(_map_expand)
 def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
-    """`A` broadcast to a shape. Entries are stored again for each position of an expanded sparse dimension."""
+    """`A` broadcast to a shape. Entries are stored again for each position of an expanded sparse dimension.
+
+    Args:
+        *sizes: Only sizes of 1 grow, and new dimensions come first; -1 keeps a size.
+
+    Example:
+        >>> sparsa.eye(2).expand(3, -1, -1).nnz
+        6
+    """
     asked = as_integers(unpacked(sizes), "sizes")
     old = (*[1] * (len(asked) - A.ndim), *A.shape)
     shape = as_shape(
@@ -195,7 +260,16 @@ def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> Pattern:
 @operation(lambda axis, call, A, *dims: call(A.whole, shifted(unpacked(dims), A.ndim)), [torch.flip])
 @untraced
 def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
-    """`A` reversed along the given dimensions."""
+    """`A` reversed along the given dimensions.
+
+    Args:
+        *dims: In each, position `i` of `n` moves to `n - 1 - i`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.flip(0).to_dense().tolist()
+        [[2.0, 3.0], [1.0, 0.0]]
+    """
     chosen, split = as_dims(unpacked(dims), A.ndim), A.sparse_dim
     in_values = [value_dim(A, dim) for dim in chosen if dim >= split - (2 if A.blocksize else 0)]
     pattern = A.pattern.derive(_flipped, tuple([dim for dim in chosen if dim < split]))

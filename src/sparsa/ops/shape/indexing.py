@@ -114,14 +114,33 @@ def _map_getitem(axis: Axis, call: Callable, A: Any, index: Any) -> Any:
 
 @operation(_map_getitem)
 def getitem(A: SparseTensor, index: Any) -> Any:
-    """Integers, slices, `None`, `...`, index tensors and masks. With no sparse dimension left, the result is dense."""
+    """Integers, slices, `None`, `...`, index tensors and masks. With no sparse dimension left, the result is dense.
+
+    Args:
+        index: As in torch, but that a step may be negative.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A[[1, 0], :1].to_dense().tolist()
+        [[2.0], [1.0]]
+    """
     result = indexed(A, index)
     return to_dense(result) if A._pattern.axes and not result._pattern.axes else result
 
 
 @operation(lambda axis, call, A, dim, index: call(A.whole, shifted_dim(dim, A.ndim), index), [torch.index_select])
 def index_select(A: SparseTensor, dim: int, index: Tensor) -> SparseTensor:
-    """The slices of `A` along `dim` at the positions `index`."""
+    """The slices of `A` along `dim` at the positions `index`.
+
+    Args:
+        dim: Sparse or dense.
+        index: A vector of `n` positions; the result has size `n` in `dim`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.index_select(1, torch.tensor([1, 1])).to_dense().tolist()
+        [[0.0, 0.0], [3.0, 3.0]]
+    """
     index = as_indices(index, "index")
     if index.ndim > 1:
         raise IndexError(f"index must be a vector, not of shape {tuple(index.shape)}")
@@ -130,7 +149,16 @@ def index_select(A: SparseTensor, dim: int, index: Tensor) -> SparseTensor:
 
 @operation(lambda axis, call, A, dim=0: call(A.whole, shifted_dim(dim, A.ndim)), [torch.unbind])
 def unbind(A: SparseTensor, dim: int = 0) -> tuple[SparseTensor, ...]:
-    """The slices of `A` along `dim`."""
+    """The slices of `A` along `dim`.
+
+    Args:
+        dim: Sparse or dense; the slices lack it.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> [row.nnz for row in A.unbind()]
+        [1, 2]
+    """
     dim = as_dim(dim, A.ndim)
     require_items(A.shape[dim])
     return tuple([indexed(A, (slice(None),) * dim + (position,)) for position in range(A.shape[dim])])

@@ -91,7 +91,17 @@ def _map_cat(axis: Axis, call: Callable, items: Sequence[Any], dim: int = 0) -> 
 @operation(_map_cat, [torch.cat, torch.concat])
 @untraced
 def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
-    """The tensors end to end along an existing dimension."""
+    """The tensors end to end along an existing dimension.
+
+    Args:
+        items: Of one shape outside `dim`.
+        dim: Sparse or dense. The sizes in it add up.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> sparsa.cat([A, A], 1).shape
+        torch.Size([2, 4])
+    """
     items = _joinable(items, "cat")
     dim = as_dim(dim, items[0].ndim)
     _check_shapes(items, [dim], f"cat needs them equal outside dimension {dim}")
@@ -112,7 +122,17 @@ def _map_stack(axis: Axis, call: Callable, items: Sequence[Any], dim: int = 0, *
 @operation(_map_stack, [torch.stack])
 @untraced
 def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> SparseTensor:
-    """The tensors along a new dimension. They may hold any number of entries; with `pad`, shapes may differ too."""
+    """The tensors along a new dimension: `out[n] = items[n]`. They may hold any number of entries.
+
+    Args:
+        items: Of one shape.
+        dim: Where the new dimension goes.
+        pad: Let the shapes differ, and grow each to the largest.
+
+    Example:
+        >>> sparsa.stack([sparsa.eye(2), sparsa.eye(3)], pad=True).shape
+        torch.Size([2, 3, 3])
+    """
     items = _joinable(items, "stack")
     dim, split = as_dim(dim, items[0].ndim + 1), items[0].sparse_dim
     if not pad:
@@ -133,7 +153,15 @@ def _map_block_diag(axis: Axis, call: Callable, items: Sequence[Any]) -> Any:
 @operation(_map_block_diag)
 @untraced
 def block_diag(items: Iterable[SparseTensor]) -> SparseTensor:
-    """The matrices along the diagonal of one large matrix. This batches graphs of different sizes."""
+    """The matrices along the diagonal of one large matrix. This batches graphs of different sizes.
+
+    Args:
+        items: `(..., N_i, M_i)` each. The result is `(..., Σ N_i, Σ M_i)`.
+
+    Example:
+        >>> sparsa.block_diag([sparsa.eye(1), 2 * sparsa.eye(1, 2)]).to_dense().tolist()
+        [[1.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
+    """
     items = _joinable(items, "block_diag")
     check_matrix(items[0], "block_diag")
     matrix = [items[0].sparse_dim - 2, items[0].sparse_dim - 1]

@@ -53,19 +53,46 @@ def _part(A: SparseTensor, name: str, build: Callable, *arguments: object) -> Sp
 
 @operation(on_matrix, [torch.tril])
 def tril(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
-    """The entries on and below a diagonal of each matrix."""
+    """The entries on and below a diagonal of each matrix.
+
+    Args:
+        diagonal: Entry `(i, j)` stays if `j - i <= diagonal`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.tril(-1).to_dense().tolist()
+        [[0.0, 0.0], [2.0, 0.0]]
+    """
     return _part(A, "tril", _band, operator.le, operator.index(diagonal))
 
 
 @operation(on_matrix, [torch.triu])
 def triu(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
-    """The entries on and above a diagonal of each matrix."""
+    """The entries on and above a diagonal of each matrix.
+
+    Args:
+        diagonal: Entry `(i, j)` stays if `j - i >= diagonal`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.triu().to_dense().tolist()
+        [[1.0, 0.0], [0.0, 3.0]]
+    """
     return _part(A, "triu", _band, operator.ge, operator.index(diagonal))
 
 
 @operation(on_matrix, [torch.diagonal])
 def diagonal(A: SparseTensor, offset: int = 0) -> SparseTensor:
-    """A diagonal of each matrix, as a sparse tensor of shape `(*batch, length, *dense_shape)`."""
+    """A diagonal of each matrix, as a sparse tensor of shape `(*batch, length, *dense_shape)`.
+
+    Args:
+        offset: The diagonal holds `A[..., i, i + offset]`.
+
+    Example:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
+        >>> A.diagonal().to_dense().tolist()
+        [1.0, 3.0]
+    """
     return _part(A, "diagonal", _main_line, operator.index(offset))
 
 
