@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -240,3 +241,72 @@ def test_jit_trace_is_refused_by_name(f):
     f(torch.ones(2, 2))
     with pytest.raises(TypeError, match=r"jit\.trace"):
         torch.jit.trace(f, torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("index", [torch.tensor([1, 0]), torch.tensor([True, False]), torch.eye(2).bool()])
+def test_torch_never_takes_a_sparse_tensor_for_a_list_of_cells(index):
+    S, D = sparsa.from_dense(index), A.to_dense()
+    for use in (lambda: D[S], lambda: torch.tensor([S, S]), lambda: torch.as_tensor([S])):
+        with pytest.raises((TypeError, RuntimeError, NotImplementedError), match=r"(?i)sparse"):
+            use()
+    assert torch.equal(dense(A[S]), D[index])
+    assert [dense(row).tolist() for row in reversed(S)] == index.flip(0).tolist() and len(S) == 2
+
+
+def test_export_takes_a_diagonal_that_is_made_in_the_model():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return (A + sparsa.eye(2)) @ x + (sparsa.diag(x[0]) @ A) @ x
+
+    x, D = torch.rand(2, 2), A.to_dense()
+    program = torch.export.export(Model(), (torch.ones(2, 2),), strict=False).module()
+    torch.testing.assert_close(program(x), (D + torch.eye(2)) @ x + x[0].diag() @ D @ x)
+
+
+def test_a_kept_loss_holds_no_pattern_after_backward():
+    G = sparsa.from_coo([[0, 1], [1, 0]], [1.0, 2.0], (2, 2))
+    loss, plans_alive = (G @ torch.ones(2, 3, requires_grad=True)).sum(), weakref.ref(G.pattern.plans)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    del G
+    assert plans_alive() is None
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_a_compiled_comparison_with_a_dense_tensor():
+    x = torch.tensor([[0.5, 4.0], [4.0, 1.0]])
+    assert torch.equal(torch.compile(lambda x, A: x < A, backend="aot_eager")(x, A).to_dense(), A.to_dense() > x)
+
+
+def test_python_floats_keep_double_precision():
+    assert A.double().minimum(0.1).values.tolist() == [0.1] * 3
+    assert (A.double() * 1e60).minimum(1e50).values.tolist() == [1e50] * 3
+    assert sparsa.from_coo([[0, 1]], [0.1, torch.ones((), dtype=torch.float64)]).values.tolist() == [0.1, 1]
+
+
+def test_a_trace_before_dispatch_sees_the_product():
+    x = torch.rand(2, 2)
+    torch.testing.assert_close(make_fx(lambda x: A @ x, pre_dispatch=True)(torch.ones(2, 2))(x), A.to_dense() @ x)
+
+
+def test_expanded_operands_are_never_spelled_out():
+    n = 10**6
+    E, column, index = sparsa.eye(n), torch.full((n, 1), 0.5), np.arange(n // 2)
+    assert E[np.broadcast_to(index[:, None], (n // 2, n // 2)), index].nnz == n // 2
+    assert int((column.expand(n, n) < E).values.sum()) == n
+    with pytest.raises(MemoryError, match="unexpanded"):
+        E * column.requires_grad_().expand(n, n)
+    with pytest.raises(MemoryError, match="separate tensors"):
+        sparsa.pool(torch.ones(4, 1), sparsa.from_coo([[0], [0], [0]], [1.0], (10**12, 2, 2)))
+
+
+def test_short_integers_wrap_round_before_they_are_promoted():
+    S = sparsa.from_coo([[0, 0]], torch.tensor([30000, 30000], dtype=torch.int16))
+    assert S.float().to_dense().item() == 2 * (S * 0.5).to_dense().item() == S.to_dense().item() == -5536
+
+
+def test_odd_but_valid_arguments():
+    assert torch.equal(A.sum(torch.tensor(1)), A.to_dense().sum(1))
+    with torch.autocast("cpu"):
+        assert (A.to("meta") @ torch.ones(2, device="meta")).shape == A.to("meta").sum(0).shape == (2,)

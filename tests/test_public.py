@@ -59,6 +59,10 @@ def _public():
     yield from (member for name in (*METHODS, "__getitem__") if callable(member := getattr(sparsa.SparseTensor, name)))
 
 
+def _parameters(thing):
+    return () if inspect.isclass(thing) and issubclass(thing, dict) else inspect.signature(thing).parameters
+
+
 def test_each_docstring_names_its_arguments_and_has_an_example_that_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner, lacking = doctest.DocTestRunner(), []
@@ -66,7 +70,7 @@ def test_each_docstring_names_its_arguments_and_has_an_example_that_runs(tmp_pat
         if inspect.isclass(thing) and issubclass(thing, Exception):
             continue
         text, names = inspect.getdoc(thing), {"torch": torch, "sparsa": sparsa}
-        parameters = set(inspect.signature(thing).parameters) - {"A", "self", "args", "kwargs"}
+        parameters = set(_parameters(thing)) - {"A", "self", "args", "kwargs"}
         result = runner.run(doctest.DocTestParser().get_doctest(text, names, thing.__name__, None, None))
         if (parameters and not result.attempted) or not all(re.search(rf"\b{name}\b", text) for name in parameters):
             lacking.append(thing.__name__)

@@ -21,13 +21,7 @@ class Sparse:
 def as_integers(numbers: Any, name: str) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     try:
-        items = (
-            numbers
-            if isinstance(numbers, (tuple, list))
-            else list(numbers)
-            if hasattr(numbers, "__iter__")
-            else [numbers]
-        )
+        items = numbers if hasattr(numbers, "__iter__") and getattr(numbers, "ndim", None) != 0 else [numbers]
         return tuple([item if isinstance(item, (int, torch.SymInt)) else operator.index(item) for item in items])  # type: ignore[misc]
     except TypeError:
         raise TypeError(f"{name} must be integers, not {numbers!r}") from None
@@ -73,6 +67,12 @@ def _holds_tensors(data: object) -> bool:
     return any(issubclass(kind, (Tensor, Sparse)) for kind in set(map(type, data)))
 
 
+def unexpanded(data: Any) -> Any:
+    """A tensor or an array with size 1 wherever it was expanded, since a copy of the whole may not fit in memory."""
+    strides = data.stride() if isinstance(data, Tensor) else data.strides
+    return data[(*[slice(None if stride else 1) for stride in strides], ...)]
+
+
 def as_tensor(data: Any, name: str) -> Tensor:
     """A dense tensor from one, a sparse one, an array, or lists of these or of numbers."""
     if isinstance(data, Tensor):
@@ -83,6 +83,11 @@ def as_tensor(data: Any, name: str) -> Tensor:
         return data.to_dense()
     if isinstance(data, (list, tuple)) and data and (isinstance(data[0], Tensor) or _holds_tensors(data)):
         rows = [as_tensor(row, name) for row in data]
+        if any(row.dtype in (torch.float64, torch.complex128) for row in rows):  # then no Python float may be rounded
+            rows = [
+                torch.tensor(given, dtype=torch.float64) if type(given) is float else row
+                for given, row in zip(data, rows)
+            ]
         if any(row.shape != rows[0].shape for row in rows):
             raise ValueError(f"the rows of {name} differ in shape: {[tuple(row.shape) for row in rows]}")
         return torch.stack(rows)
@@ -90,7 +95,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
         if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
             data = np.stack(data)
         if isinstance(data, np.ndarray):  # torch takes neither negative strides nor read-only memory
-            data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
+            compact = np.require(unexpanded(data), data.dtype.newbyteorder("="), ["C", "W"])
+            return torch.as_tensor(compact).expand(data.shape)
         return torch.as_tensor(data)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None

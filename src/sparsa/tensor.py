@@ -23,6 +23,7 @@ from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, tr
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
+from sparsa.torch_internals.sequences import index_as_mapping
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
 _OPERANDS = (Entries, Tensor, *binary.NUMBERS)
@@ -281,6 +282,9 @@ class SparseTensor(Entries):
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
+    def __reversed__(self) -> Iterator[Any]:
+        return (self[position] for position in reversed(range(len(self))))
+
     def __pos__(self) -> SparseTensor:
         return self
 
@@ -346,6 +350,7 @@ def _context(A: SparseTensor) -> tuple[Pattern, int]:
 
 SparseTensor.__module__ = "sparsa"  # saved files name the class by this path
 Entries._tensor_class = SparseTensor
+index_as_mapping(SparseTensor)
 pytree.register_pytree_node(
     SparseTensor,
     lambda A: ([A._values], _context(A)),

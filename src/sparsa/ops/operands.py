@@ -14,7 +14,13 @@ from sparsa.entries import VALUE_DTYPES, Entries, wrap
 from sparsa.errors import SparseEfficiencyError
 from sparsa.kernels.memory import require_room
 from sparsa.ops.convert.storage import without_repeats
-from sparsa.torch_internals import any_autocast, in_dual_level, in_transform, may_be_differentiated_later
+from sparsa.torch_internals import (
+    any_autocast,
+    autocast_dtype,
+    in_dual_level,
+    in_transform,
+    may_be_differentiated_later,
+)
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -26,10 +32,15 @@ LARGE_RESULT = 1 << 28  # elements; a smaller dense result is never refused
 _ITEM_BYTES = 2048  # the objects of an empty sparse tensor
 
 
+def overflows_easily(dtype: torch.dtype) -> bool:
+    """Whether repeats of this type must be added before they are promoted, to wrap round as in `to_dense`."""
+    return dtype.itemsize == 1 or dtype == torch.int16
+
+
 def _keeps_sums(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether converting repeats and then adding them gives what adding and then converting does."""
     is_inexact = target.is_floating_point or target.is_complex
-    return (is_inexact and source.itemsize > 1) or (source == torch.int32 and target == torch.int64)
+    return (is_inexact and not overflows_easily(source)) or (source == torch.int32 and target == torch.int64)
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Operand:
@@ -55,8 +66,7 @@ def promoted(*operands: Any) -> list[Any]:
 def product_dtype(*operands: Entries | Tensor) -> torch.dtype:
     """The type of a product, which autocast lowers as it does for `torch.matmul`."""
     dtypes = [operand.dtype for operand in operands]
-    if any_autocast() and torch.is_autocast_enabled(device := operands[0].device.type):
-        lower = torch.get_autocast_dtype(device)
+    if any_autocast() and (lower := autocast_dtype(operands[0].device)):
         dtypes = [lower if dtype.is_floating_point and dtype.itemsize <= 4 else dtype for dtype in dtypes]
     result = dtypes[0]
     for dtype in dtypes:

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from sparsa.entries import Entries
 from sparsa.kernels.keeping import MOST_VARIANTS, remember
 from sparsa.pattern import Pattern
-from sparsa.torch_internals import any_autocast, guard, is_plain, jit_trace, nothing_intercepts
+from sparsa.torch_internals import any_autocast, autocast_dtype, guard, is_plain, jit_trace, nothing_intercepts
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -66,8 +66,8 @@ def prepared(prepare: Callable[..., T], options: tuple, A: Entries | Pattern, *d
         return prepare(A, *dense, *options)
     try:
         pattern, tensors = (A, dense) if type(A) is Pattern else (A._pattern, (A._values, *dense))  # type: ignore[union-attr]
-        plans = pattern.raw_coords.sparsa_plans  # type: ignore[attr-defined]
-        key = prepare, pattern.view, options, any_autocast() and torch.get_autocast_dtype(pattern.device.type)
+        plans = pattern.raw_coords.sparsa_plans  # type: ignore[union-attr]
+        key = prepare, pattern.view, options, any_autocast() and autocast_dtype(pattern.device)
         variants = plans.calls.get(key, ())
     except (AttributeError, TypeError):  # not a sparse tensor, one without plans, or a list among the options
         plans, variants = None, ()

@@ -22,6 +22,7 @@ from sparsa.torch_internals import (
     in_transform,
     is_plain,
     is_transformed,
+    keeps_graph,
     nothing_intercepts,
     quick_apply,
 )
@@ -64,11 +65,14 @@ class _Operator:
         self.routes = Routes(self.operands, self.tensors - self.operands, self.prepare, intercepted, eager)
         return entry_point(self.name, self.routes)
 
-    def differentiate(self, save: Callable, backward: Callable) -> Callable[[Callable, Where], Callable]:
+    def differentiate(
+        self, save: Callable, backward: Callable, saves: bool = True
+    ) -> Callable[[Callable, Where], Callable]:
         """Give the operator its gradient, and return the light route to the same from a kernel.
 
         `backward(ctx, *grads)` finds the arguments that follow the operands in `ctx.rest`, where no hook can copy them
-        away from their plans. It may keep its own prepared calls in the dictionary `ctx.calls`.
+        away from their plans. It may keep its own prepared calls in the dictionary `ctx.calls`. If `save` saves
+        tensors, both go when those do, so that a loss that is kept holds no pattern.
         """
 
         def forward(ctx: Any, *inputs: Any) -> Any:
@@ -79,6 +83,8 @@ class _Operator:
 
         def padded_backward(ctx: Any, *grads: Any) -> tuple:
             results = backward(ctx, *grads)
+            if saves and not keeps_graph():
+                ctx.rest = ctx.calls = None
             return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
 
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -213,7 +219,7 @@ def multilinear(
     def intercepted(*arguments: Any) -> Tensor:
         return Transformable.apply(*arguments[:count], _Static(arguments[count:]))
 
-    light = operator.differentiate(save, backward)
+    light = operator.differentiate(save, backward, saves=operands == 2)
     call = operator.primitive(intercepted, lambda kernel, where: (kernel, light(kernel, where)))
     return call
 
@@ -244,7 +250,7 @@ def fused(
 
     def gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Sequence[Tensor | None]:
         if grad is None:
-            return []
+            return ()
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[: operator.operands]
         tensors, outputs = saved[: operator.operands], saved[operator.operands :]
         if not (torch.is_grad_enabled() or is_transformed(grad)):

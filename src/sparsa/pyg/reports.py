@@ -6,7 +6,12 @@ State = Literal["fused", "partly fused", "not fused", "not run", "not accelerate
 
 
 class LayerReport(NamedTuple):
-    """A layer's class name, its `state`, and the `reasons` why it was not wholly fused."""
+    """A layer's class name, its `state`, and the `reasons` why it was not wholly fused.
+
+    Example:
+        >>> str(sparsa.pyg.LayerReport(layer="GCNConv", state="fused"))
+        'GCNConv: fused'
+    """
 
     layer: str
     state: State

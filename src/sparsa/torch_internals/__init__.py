@@ -31,6 +31,8 @@ _has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor  # autograd's zero tensors own no memory
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]  # in half the time of torch.empty
 _Guards = torch._C._dynamo.guards.TensorGuards
+_is_included, _PRE_DISPATCH = torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -41,7 +43,14 @@ def in_dual_level() -> bool:
 
 def nothing_intercepts() -> bool:
     """Whether no transform, dual level, dispatch mode or trace needs to see the next call."""
-    return not (in_transform() or forward_ad._current_level >= 0 or _dispatch_modes() or jit_trace())
+    is_traced = _dispatch_modes() or _is_included(_PRE_DISPATCH) or jit_trace()
+    return not (is_traced or in_transform() or forward_ad._current_level >= 0)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The type that autocast now lowers products to on `device`."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def is_plain(tensor: Tensor | None) -> bool:

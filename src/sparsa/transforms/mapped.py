@@ -21,6 +21,7 @@ from sparsa.pattern import Pattern
 from sparsa.primitives.wiring import mapped_at
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import pytree, transform_level
+from sparsa.torch_internals.sequences import index_as_mapping
 
 
 class _Crossing(Function):
@@ -174,3 +175,6 @@ def lift(call: Callable, function: Callable, rule: Rule | None, args: tuple, kwa
 pytree.register_pytree_node(
     Mapped, lambda item: ([item.whole], item.axis), lambda wholes, axis: Mapped(next(iter(wholes)), axis)
 )
+
+
+index_as_mapping(Mapped)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sparsa.arguments import broadcast
+from sparsa.arguments import broadcast, unexpanded
 from sparsa.entries import Entries, check_dense, check_sparse, wrap
 from sparsa.kernels.compressed import Union
 from sparsa.kernels.plans import take
@@ -20,7 +20,7 @@ from sparsa.ops.arithmetic.entrywise import check_keeps_zero, fills_in
 from sparsa.ops.convert.storage import alike, coalesce, to_dense, without_repeats
 from sparsa.ops.mapping import broadcasting
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
-from sparsa.ops.operands import check_dense_result, promoted
+from sparsa.ops.operands import check_dense_result, overflows_easily, promoted
 from sparsa.ops.operation import operation, prepared, serving
 from sparsa.ops.shape.dimensions import expand, with_shapes
 from sparsa.ops.structure import selected
@@ -146,7 +146,7 @@ def _prepare_scaling(A: SparseTensor, other: Tensor) -> tuple[tuple[int, ...] | 
 
 def _on_entries(A: SparseTensor, other: Any, function: Callable, is_linear: bool = False) -> SparseTensor:
     """`function(value, other)` on each entry, for a number or a dense tensor."""
-    if not is_linear or A.dtype.itemsize == 1:  # repeats of the smallest types overflow before they are promoted
+    if not is_linear or overflows_easily(A.dtype):
         A = without_repeats(A)
     if not isinstance(other, Tensor) or other.ndim == 0:
         if isinstance(other, Tensor) and not other.is_cpu:
@@ -272,6 +272,11 @@ def div(a: Any, b: Any) -> SparseTensor:
     return _combined(a, b, operator.truediv, _on_first)
 
 
+@untraced
+def _plain(tensor: Tensor) -> Tensor:
+    return unexpanded(unwrapped(tensor))
+
+
 def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor:
     """A non-linear function of two operands, if it is zero wherever the sparse ones store nothing."""
     _check_operands(a, b)
@@ -280,7 +285,7 @@ def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor
         return _combined(a, b, function)
     A, other = _sparse_first(a, b)
     ordered = function if A is a else lambda values, other: function(other, values)
-    plain = untraced(unwrapped)(other) if isinstance(other, Tensor) else other
+    plain = _plain(other) if isinstance(other, Tensor) else other
     check_keeps_zero(what, lambda zero: ordered(zero, plain), A.values, plain)
     return _on_entries(A, other, ordered)
 
@@ -322,7 +327,11 @@ def _define(name: str, function: Callable, what: str, example: str, result: str)
 
 
 def _on_tensors(function: Callable) -> Callable:
-    return lambda a, b: function(*(x if isinstance(x, Tensor) else torch.tensor(x) for x in (a, b)))
+    def on_tensors(*operands: Any) -> Tensor:
+        dtypes = {float: torch.result_type(*operands)}  # a float would be rounded to the default type
+        return function(*(x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtypes.get(type(x))) for x in operands))
+
+    return on_tensors
 
 
 maximum = _define("maximum", _on_tensors(torch.maximum), "`max(a, b)`", "0", "[0.0, 0.0, 1.0]")

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, check_dense, check_matrix, pattern_of, without_values, wrap
+from sparsa.kernels.memory import require_room
 from sparsa.ops.convert.storage import coalesced_pattern, has_repeats
 from sparsa.ops.mapping import Axis, broadcasting
-from sparsa.ops.operands import may_need_gradient
+from sparsa.ops.operands import LARGE_RESULT, may_need_gradient
 from sparsa.ops.operation import operation, prepared
 from sparsa.ops.shape.dimensions import expand
 from sparsa.ops.structure import by_position
@@ -47,6 +48,9 @@ def values_at(pattern: Pattern, D: Tensor, shape: tuple[int, ...]) -> Tensor:
         D = D.view(shape)
         D = D[tuple([slice(None if stride else 1) for stride in D.stride()[: pattern.sparse_dim]])]
         shape = tuple(D.shape)
+    elif 0 in D.stride() and D.numel() > LARGE_RESULT:
+        what = "the gradient of an expanded tensor (pass it unexpanded, and it is broadcast)"
+        require_room(what, D.numel() * D.element_size(), D.device)
     return prepared(_prepare_values_at, (shape,), pattern, D)(D)
 
 

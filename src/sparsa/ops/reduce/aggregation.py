@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from sparsa.kernels.records import OUTSIDE
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.mapping import with_columns
 from sparsa.ops.multiply.products import cached_labels, matmul, refuse_hybrid
-from sparsa.ops.operands import check_dense_result, for_product, may_need_gradient, needs_cast
+from sparsa.ops.operands import check_dense_result, for_product, may_need_gradient, needs_cast, require_items
 from sparsa.ops.operation import operation, prepared, serving
 from sparsa.ops.reduce.reductions import reduction_name
 from sparsa.ops.shape.dimensions import expand
@@ -137,6 +138,7 @@ serving(torch.sparse.mm)(lambda A, X, *reduce: spmm(A, X, *reduce) if reduce els
 @structural
 def _membership(sizes: Any, nodes: int, device: torch.device) -> Pattern:
     if not isinstance(sizes, Tensor):
+        require_items(operator.length_hint(sizes))
         sizes = [
             shape_of(item.pattern.grid, item.blocksize)[-2] if isinstance(item, Entries) else item for item in sizes
         ]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import as_dim, as_indices, as_tensor
+from sparsa.entries import Entries
 from sparsa.ops.convert.storage import to_dense
 from sparsa.ops.mapping import Axis, shifted_dim
 from sparsa.ops.operands import require_items
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def _as_item(item: object) -> Tensor | int:
-    if not isinstance(item, (Tensor, np.ndarray, np.integer, list, tuple, range)):
+    if not isinstance(item, (Tensor, Entries, np.ndarray, np.integer, list, tuple, range)):
         raise IndexError(f"only integers, slices, None, ... and integer or bool tensors can index, not {item!r}")
     tensor = unwrapped(as_tensor(item, "an index"))
     if tensor.dtype == torch.bool and tensor.ndim == 0:

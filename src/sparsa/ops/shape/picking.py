@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sparsa.arguments import broadcast
+from sparsa.arguments import broadcast, unexpanded
 from sparsa.entries import wrap
 from sparsa.kernels.memory import empty, index_dtype, is_packed
 from sparsa.kernels.plans import Plans, take
@@ -110,8 +110,7 @@ def _without_copies(arrays: dict[int, Picks]) -> tuple[dict[int, Picks], tuple[i
         raise IndexError(f"the index tensors do not match: {error}") from None
     compact = {}
     for dim, (array, name) in arrays.items():
-        array = array[(None,) * (len(shape) - array.ndim)]
-        compact[dim] = array[tuple([slice(None if stride else 1) for stride in array.stride()])], name
+        compact[dim] = unexpanded(array[(None,) * (len(shape) - array.ndim)]), name
     return compact, shape
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsa.entries import check_matrix, wrap
 from sparsa.kernels.keeping import cache
@@ -20,7 +21,7 @@ from sparsa.ops.structure import selected
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
 from sparsa.primitives.indices import IndexMap, arange, true_positions, unravel
-from sparsa.torch_internals import has_no_data, structural, untraced
+from sparsa.torch_internals import has_no_data, require_data, structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -111,7 +112,8 @@ def _kept_diagonal(shape: tuple[int, ...], device: torch.device) -> Pattern:
 
 def diagonal_pattern(shape: tuple[int, ...], like: Tensor) -> Pattern:
     """The main diagonal of each matrix of `shape`, on the device of `like`."""
-    if not (torch.compiler.is_compiling() or has_no_data(like)):
+    is_traced = is_dynamo_compiling() or not all(type(size) is int for size in shape)
+    if not is_traced and (torch.compiler.is_exporting() or not has_no_data(like)):
         return _kept_diagonal(shape, like.device)
     lines = [torch.arange(size, device=like.device) for size in (*shape[:-2], torch.sym_min(*shape[-2:]))]
     coords = torch.stack(torch.meshgrid(*lines, indexing="ij")).flatten(1)
@@ -122,6 +124,7 @@ def diagonal_pattern(shape: tuple[int, ...], like: Tensor) -> Pattern:
 @structural
 def is_full_diagonal(pattern: Pattern) -> bool:
     """Whether the entries are exactly the main diagonal of each matrix, in order."""
+    require_data(pattern.raw_coords)
     *batch, rows, cols = pattern.grid
     is_full = pattern.block is None and pattern.nnz == math.prod(batch) * min(rows, cols)
     return (
