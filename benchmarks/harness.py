@@ -182,6 +182,9 @@ def _screen(contest: Contest, device: str, expected: Any, outcome: Outcome) -> l
     for name, call in contest.peers.items():
         if enter(Rival(name, call, device, contest.peer_threads)):
             rivals[-1].gauge()
+    if len(outcome.differing) < len(rivals):  # another peer bears our result out, so the fault is theirs
+        outcome.failed.update({name: f"wrong by {error:.2g}" for name, error in outcome.differing.items()})
+        rivals[:] = [rival for rival in rivals if outcome.differing.pop(rival.name, None) is None]
     best = min((rival.estimate for rival in rivals), default=0.0)
     for rival in list(rivals) if device == "cpu" and contest.peer_threads > 1 else ():
         # Atomic adds make compiled code about ten times slower on two threads. Nothing else gains as much from one.

@@ -20,8 +20,13 @@ def test_every_peer_is_checked_and_one_that_fails_is_named():
     x = torch.ones(4)
     peers = {"right": lambda: x + x, "wrong": lambda: x, "nan": lambda: x * torch.nan, "broken": lambda: x[9]}
     outcome = race(Contest("sum", lambda: 2 * x, peers, peer_threads=1), "cpu", 0)
-    assert set(outcome.differing) == {"wrong", "nan"}
-    assert list(outcome.failed) == ["broken"] and "IndexError" in outcome.failed["broken"]
+    assert set(outcome.failed) == {"broken", "wrong", "nan"} and "IndexError" in outcome.failed["broken"]
+    assert outcome.peer == "right" and not outcome.differing
+    assert set(race(Contest("sum", lambda: 3 * x, peers, peer_threads=1), "cpu", 0).differing) == {
+        "right",
+        "wrong",
+        "nan",
+    }
 
 
 def test_a_peer_runs_on_one_thread_too():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ class Rows(Keeper):
     """
 
     def __init__(self, indptr: Tensor, order: Tensor | None, cols: Tensor | None, nnz: int, col_count: int) -> None:
-        super().__init__()
+        self._kept = {}
         self.indptr, self.order, self.cols = indptr, order, cols
         self.count, self.nnz, self.col_count = indptr.shape[0] - 1, nnz, col_count
         self.owners: Tensor | None = None  # the row of each slot, where that is known for free
@@ -36,10 +35,10 @@ class Rows(Keeper):
         """The number of slots in each row."""
         return self.kept(_lengths)
 
-    @cached_property
+    @property
     def longest(self) -> int:
         """The number of slots in the longest row."""
-        return int(self.indptr.diff().max()) if self.count else 0
+        return self.fact("longest", lambda: int(self.indptr.diff().max()) if self.count else 0)
 
     def row_of_slot(self) -> Tensor:
         """The row that owns each slot."""

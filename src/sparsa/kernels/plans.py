@@ -6,6 +6,7 @@ which is less than `count`. Batches, transposes and broadcasting are all choices
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import index_kernels
@@ -79,6 +80,8 @@ def _ids(plans: Plans, key: Key) -> Tensor:
 
 def _ordering(plans: Plans, key: Key) -> int:
     strides, order = key[:-1], plans.order
+    if key[-1] == 1 < plans.coords.shape[1]:
+        return SORTED
     used = len(strides) - strides.count(0)
     # Sorted coordinates stay sorted under a key that reads their first rows, most significant first.
     follows_rows = 0 not in strides[:used] and sorted(set(strides[:used]), reverse=True) == list(strides[:used])
@@ -91,6 +94,9 @@ def _ordering(plans: Plans, key: Key) -> int:
 
 
 def _groups(plans: Plans, key: Key) -> Rows:
+    if key[-1] == 1:  # one group holds every entry, whatever its coordinates
+        nnz = plans.coords.shape[1]
+        return Rows(torch.arange(2, dtype=index_dtype(nnz), device=plans.coords.device) * nnz, None, None, nnz, nnz)
     ids, is_sorted = plans.ids(key), plans.ordering(key) != UNSORTED
     rows = index_kernels(ids).group(ids, key[-1], is_sorted)
     rows.cols, rows.owners = rows.order, ids if is_sorted else None

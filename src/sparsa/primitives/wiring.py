@@ -255,10 +255,10 @@ def fused(
         tensors, outputs = saved[: operator.operands], saved[operator.operands :]
         if not (torch.is_grad_enabled() or is_transformed(grad)):
             return backward(grad, outputs, needs, *tensors, *ctx.rest)
-        _, pull_back, *_ = torch.func.vjp(
+        pull_back = torch.func.vjp(
             lambda *wanted: composite(*_replace(tensors, needs, wanted), *ctx.rest),
             *(tensor for tensor, needed in zip(tensors, needs) if needed),
-        )
+        )[1]
         return _replace([None] * len(needs), needs, pull_back(grad))
 
     def result_of(function: Callable) -> Callable[..., Tensor]:

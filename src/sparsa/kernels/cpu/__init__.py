@@ -4,6 +4,7 @@ from sparsa.kernels.cpu.block_attention import block_attention, block_attention_
 from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
 from sparsa.kernels.cpu.compressed import append_checked, copy_pointers
 from sparsa.kernels.cpu.coordinates import copy_checked, known_ordering, linear, ordering, unravel
+from sparsa.kernels.cpu.gradients import spmm_and_sampled
 from sparsa.kernels.cpu.merging import merge
 from sparsa.kernels.cpu.moves import contiguous, expand_ranges, fill_ranges, move, place, shift_ranges
 from sparsa.kernels.cpu.nonzero import count_nonzero, nonzero
@@ -12,5 +13,5 @@ from sparsa.kernels.cpu.segments import extreme, softmax, sum_by_id
 from sparsa.kernels.cpu.selection import narrow, pick
 from sparsa.kernels.cpu.sorting import group, sort
 from sparsa.kernels.cpu.spgemm import product_pattern, spgemm
-from sparsa.kernels.cpu.spmm import spmm, spmm_and_sampled
+from sparsa.kernels.cpu.spmm import spmm
 from sparsa.kernels.cpu.tiles import interleaves

@@ -178,7 +178,10 @@ def _encode(arguments: tuple, block: list[int], late: list[int]) -> list[Any]:
         if kind is int:
             kinds[position] = int
             block.append(argument)
-        elif kind is Static or kind is Tile or kind is str or argument is None:
+        elif kind is Tensor:
+            kinds[position] = argument.dtype
+            block.append(argument.data_ptr())
+        elif argument is None or kind is Static or kind is Tile or kind is str:
             continue
         elif kind is torch.dtype:
             late.append(len(block))
@@ -191,8 +194,7 @@ def _encode(arguments: tuple, block: list[int], late: list[int]) -> list[Any]:
         elif isinstance(argument, tuple):
             kinds[position] = (kind, *_encode(argument, block, late))
         else:
-            if kind is not Tensor:
-                require_data(argument)
+            require_data(argument)
             kinds[position] = argument.dtype
             block.append(argument.data_ptr())
     return kinds

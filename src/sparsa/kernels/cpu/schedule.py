@@ -10,7 +10,7 @@ from sparsa.kernels.memory import empty
 
 CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense product
 _PIECE = 16 * CHUNK  # the most of a row that one thread takes
-_WINDOW_WORK = 2048
+_WINDOW_WORK, _NARROW_WORK = 2048, 8192
 _CACHED_ENTRIES = 1 << 19  # more than these outgrow the second cache
 
 
@@ -43,16 +43,16 @@ class Schedule(NamedTuple):
     reads_ahead: Any
 
 
-def _schedule(rows: Rows) -> Schedule:
-    windows = (rows.nnz + 2 * rows.count) // _WINDOW_WORK + 1
+def _schedule(rows: Rows, work: int) -> Schedule:
+    windows = (rows.nnz + 2 * rows.count) // work + 1
     bounds, visits = words(windows + 1), empty((rows.count,), rows.indptr)
     _order(windows, windows, rows.indptr, rows.count, bounds, visits)
     return Schedule(windows, bounds, visits, Static(rows.nnz > max(_CACHED_ENTRIES, 8 * rows.count)))
 
 
-def schedule(rows: Rows) -> Schedule:
-    """The kept schedule of `rows`."""
-    return rows.kept(_schedule)
+def schedule(rows: Rows, is_narrow: bool = False) -> Schedule:
+    """The kept schedule of `rows`. If the terms are single numbers, it takes more of them to be worth a thread."""
+    return rows.kept(_schedule, _NARROW_WORK if is_narrow else _WINDOW_WORK)
 
 
 def pieces_of(rows: Rows) -> Pieces:

@@ -21,6 +21,7 @@ _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS  # so many write positions stay in the first cache
 _GAP = 32  # keeps the counts of two threads off one cache line
 _BUCKET_BITS = 13  # and a bucket of about this many bits of entries, with its copy, in the second
+_COUNT, _START, _DISTRIBUTE = 1, 2, 4
 
 
 class _Keys(NamedTuple):
@@ -67,6 +68,7 @@ def _row_pointers(task: int, tasks: int, nnz: int, ids: Any, count: int, indptr:
         indptr[0] = 0
 
 
+@helper
 def _count_buckets(part: int, parts: int, given: _Keys, counts: Any) -> None:
     keys, nnz, shift, buckets = given
     first, last = share(part, parts, nnz)
@@ -77,7 +79,8 @@ def _count_buckets(part: int, parts: int, given: _Keys, counts: Any) -> None:
         mine[keys[entry] >> shift] += 1
 
 
-def _start_buckets(_: int, parts: int, buckets: int, counts: Any, indptr: Any) -> None:
+@helper
+def _start_buckets(parts: int, buckets: int, counts: Any, indptr: Any) -> None:
     total = indptr[0] = 0
     for bucket in range(buckets):
         for part in range(parts):
@@ -87,6 +90,7 @@ def _start_buckets(_: int, parts: int, buckets: int, counts: Any, indptr: Any) -
         indptr[bucket + 1] = total
 
 
+@helper
 def _distribute(part: int, parts: int, given: _Keys, counts: Any, entry_bits: int, out: Any) -> None:
     keys, nnz, shift, buckets = given
     first, last = share(part, parts, nnz)
@@ -98,8 +102,16 @@ def _distribute(part: int, parts: int, given: _Keys, counts: Any, entry_bits: in
         out[slot] = (key & ~(-1 << shift)) << entry_bits | entry
 
 
-_row_pointers_kernel, _count_kernel = Kernel(_row_pointers), Kernel(_count_buckets)
-_start_kernel, _distribute_kernel = Kernel(_start_buckets), Kernel(_distribute)
+def _bucket(part: int, parts: int, phases: int, given: _Keys, counts: Any, indptr: Any, bits: int, out: Any) -> None:
+    if phases & _COUNT:
+        _count_buckets(part, parts, given, counts)
+    if phases & _START:
+        _start_buckets(parts, given.buckets, counts, indptr)
+    if phases & _DISTRIBUTE:
+        _distribute(part, parts, given, counts, bits, out)
+
+
+_row_pointers_kernel, _bucket_kernel = Kernel(_row_pointers), Kernel(_bucket)
 
 
 def _counting_sort(keys: Tensor, shift: Any, buckets: int, out: Tensor) -> Tensor:
@@ -110,9 +122,10 @@ def _counting_sort(keys: Tensor, shift: Any, buckets: int, out: Tensor) -> Tenso
         empty((parts, buckets + _GAP), keys, index_dtype(nnz)),
         empty((buckets + 1,), keys, index_dtype(nnz)),
     )
-    _count_kernel(parts, parts, given := _Keys(keys, nnz, shift, buckets), counts)
-    _start_kernel(1, parts, buckets, counts, indptr)
-    _distribute_kernel(parts, parts, given, counts, nnz.bit_length(), out)
+    given = _Keys(keys, nnz, shift, buckets)
+    # Several parts must wait for each other between the phases.
+    for phases in (_COUNT, _START, _DISTRIBUTE) if parts > 1 else (_COUNT | _START | _DISTRIBUTE,):
+        _bucket_kernel(1 if phases == _START else parts, parts, phases, given, counts, indptr, nnz.bit_length(), out)
     return indptr
 
 

@@ -1,5 +1,6 @@
 """Sparse × dense."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,7 @@ def _sum_chunk(slot: int, end: int, zero: Any, terms: Terms) -> Any:
 
 
 @helper
-def put_piece(given: Operands, piece: int, total: Any, stride: int, offset: int, count: int) -> None:
+def put_piece(given: Any, piece: int, total: Any, stride: int, offset: int, count: int) -> None:
     """Write the sum of a piece."""
     target = through(given.targets, piece)
     if given.scratch is not None and target < 0:
@@ -107,6 +108,7 @@ def _spmm(task: int, order: Schedule, rows: Compressed, shape: Tiling, run: Any,
 _kernel = Kernel(_spmm)
 
 
+@functools.lru_cache(256)
 def compiled_in(shape: Tiling) -> Tiling:
     """A row of one register has its sizes compiled into the kernel, which then needs no multiplication."""
     return Tiling(shape.tile, *map(Static, shape[1:])) if shape.groups * shape.width == shape.tile.lanes else shape  # type: ignore[arg-type]
@@ -128,7 +130,8 @@ def with_cut_rows(launch: Launch, rest: Pieces | None, stride: int, dtype: torch
 
 def _bind(pieces: Pieces, sizes: Sizes, types: Types) -> Launch:
     rows, shape = pieces.rows, tiling(types.x, *sizes[:3])
-    order, stride = schedule(rows), shape.groups * shape.width
+    stride = shape.groups * shape.width
+    order = schedule(rows, stride == 1)
     is_run = types.values is None and rows.cols is None and stride == 1 and rows.nnz > 6 * rows.count
     launch = _kernel.bind(
         order.windows * shape.groups * shape.tiles,
@@ -144,8 +147,3 @@ def _bind(pieces: Pieces, sizes: Sizes, types: Types) -> Launch:
 def spmm(rows: Rows, sizes: Sizes, types: Types) -> Launch:
     """`out[i] = Σ values[e] * x[col(e)]` over the entries of row `i`. No values means ones."""
     return _bind(pieces_of(rows), sizes, types)
-
-
-def spmm_and_sampled(rows: Rows, sizes: Sizes, dtype: torch.dtype) -> Launch | None:
-    """Not fused."""
-    return None
