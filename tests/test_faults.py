@@ -263,9 +263,10 @@ def test_export_takes_a_diagonal_that_is_made_in_the_model():
     torch.testing.assert_close(program(x), (D + torch.eye(2)) @ x + x[0].diag() @ D @ x)
 
 
-def test_a_kept_loss_holds_no_pattern_after_backward():
+@pytest.mark.parametrize("step", [torch.matmul, lambda G, x: sparsa.propagate(G, torch.tanh, cols=x)])
+def test_a_kept_loss_holds_no_pattern_after_backward(step):
     G = sparsa.from_coo([[0, 1], [1, 0]], [1.0, 2.0], (2, 2))
-    loss, plans_alive = (G @ torch.ones(2, 3, requires_grad=True)).sum(), weakref.ref(G.pattern.plans)
+    loss, plans_alive = step(G, torch.ones(2, 3, requires_grad=True)).sum(), weakref.ref(G.pattern.plans)
     loss.backward(retain_graph=True)
     loss.backward()
     del G

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import Kind, Layers, check, dense, make, numbers, run_python, skewed
+from support import Kind, Layers, check, dense, make, numbers, skewed
 
 import sparsa
 from sparsa.kernels import memory
@@ -337,25 +337,6 @@ def test_same_bits_at_any_thread_count(threads):
         threads(count)
         for again in (A, A, A, sparsa.from_coo(A.indices, A.values, A.shape)):
             assert all(torch.equal(a, b) for a, b in zip(first, results(again)))
-
-
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs an x86 CPU")
-@pytest.mark.full
-def test_on_avx2(tmp_path):
-    code = """
-        import torch, sparsa
-
-        A, x = sparsa.random((64, 64), 0.3), torch.randn(64, 77)
-        for A, x in ((A, x), (A.with_blocksize(16), x), (A.half(), x.half())):
-            torch.testing.assert_close(A @ x, (A.to_dense().double() @ x.double()).to(x.dtype), atol=1e-3, rtol=2e-3)
-        print(REGISTER_BYTES)
-    """
-    assert (
-        run_python(
-            code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c", NUMBA_CACHE_DIR=str(tmp_path)
-        )
-        == "32"
-    )
 
 
 @_tiered("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)

@@ -14,7 +14,7 @@ from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program,
 from sparsa.kernels.messages.passes import Where
 from sparsa.kernels.plans import Key
 from sparsa.primitives.segments import gather, segment_extreme, segment_sum
-from sparsa.torch_internals import is_plain, is_transformed, nothing_intercepts, quick_apply, untraced
+from sparsa.torch_internals import is_plain, is_transformed, keeps_graph, nothing_intercepts, quick_apply, untraced
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -153,6 +153,8 @@ class Propagate(Function):
         given = {n: grad for n, grad in enumerate(grads) if grad is not None}
         extremes = dict(zip(ctx.call.program.extremes, saved[len(needs) :]))
         found = pull_back(ctx.call, saved[: len(needs)], needs, given, extremes) if given else {}
+        if not keeps_graph():  # so that a loss that is kept holds no pattern
+            ctx.call = None
         return None, *[found.get(n) for n in range(len(needs))]
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("torch_geometric") is None:
-    raise ImportError("sparsa.pyg needs PyTorch Geometric: pip install 'sparsa[pyg]'")
+    raise ImportError("sparsa.pyg needs PyTorch Geometric, the extra sparsa[pyg]: pip install torch-geometric")
 
 from sparsa.pyg.convert import from_pyg, to_pyg
 from sparsa.pyg.layers import accelerate, report
