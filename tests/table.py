@@ -191,7 +191,7 @@ TABLE = {
     "spspmm_broadcast": Row(lambda A, B: B @ A, extras=lambda t: [t.like(3, t.n)], only="plain"),
     "spspmm_masked": Row(
         lambda A, B: sparsa.spspmm(A, B, A),
-        lambda t, B: t.dense @ B * t.stored.sum(0),
+        lambda t, B: t.dense @ B * t.stored.sum(0).to(B.dtype),
         lambda t: [t.like(t.m, t.m)],
         "plain",
     ),

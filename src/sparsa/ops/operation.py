@@ -14,7 +14,15 @@ from torch.compiler import is_dynamo_compiling
 from sparsa.entries import Entries
 from sparsa.kernels.keeping import MOST_VARIANTS, remember
 from sparsa.pattern import Pattern
-from sparsa.torch_internals import any_autocast, autocast_dtype, guard, is_plain, jit_trace, nothing_intercepts
+from sparsa.torch_internals import (
+    any_autocast,
+    autocast_dtype,
+    guard,
+    hide_from_dynamo,
+    is_plain,
+    jit_trace,
+    nothing_intercepts,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -56,6 +64,7 @@ def _is_constant(option: object) -> bool:
     return all(map(_is_constant, option)) if isinstance(option, tuple) else type(option) in _CONSTANTS
 
 
+@hide_from_dynamo
 def prepared(prepare: Callable[..., T], options: tuple, A: Entries | Pattern, *dense: Tensor) -> T:
     """`prepare(A, *dense, *options)`, worked out once for a pattern and each kind of operands.
 
