@@ -9,6 +9,7 @@ from support import Kind, Layers, check, dense, make, numbers, skewed
 import sparsa
 from sparsa.kernels import memory
 from sparsa.kernels.backends import forced
+from sparsa.kernels.cpu.schedule import schedule
 
 
 def _tiered(names, values, **options):
@@ -377,3 +378,20 @@ def test_large_selections_and_joins(name):
                     torch.testing.assert_close(A[where].to_dense(), x[where])
             torch.testing.assert_close((A - A.flip(0)).to_dense(), x - x.flip(0))
             torch.testing.assert_close(sparsa.block_diag([A, A[:0], A]).to_dense(), torch.block_diag(x, x[:0], x))
+
+
+@pytest.mark.parametrize(("width", "by_length", "fetches"), [(1, True, False), (16, True, False), (37, False, True)])
+def test_large_scattered_patterns_on_each_schedule(width, by_length, fetches):
+    size = 20_000
+    rows, cols = torch.randint(size, (2, 100_000), generator=torch.Generator().manual_seed(0))
+    A = sparsa.from_coo(torch.stack([rows, cols]), torch.rand(100_000), (size, size)).coalesce().requires_grad_()
+    (rows, cols), x, grad = A.indices, torch.rand(size, width, requires_grad=True), torch.rand(size, width)
+    order = schedule(A.pattern.plans.rows(A.pattern.key([0]), A.pattern.key([1])), width, 4)
+    assert (order.visits is not None, order.line.value > 0) == (by_length, fetches)
+    terms, zeros = A.values[:, None] * x[cols], torch.zeros(size, width)
+    results = A @ x, zeros.index_add(0, rows, terms)
+    torch.testing.assert_close(*[(y, *torch.autograd.grad(y, [A.values, x], grad)) for y in results])
+    torch.testing.assert_close(sparsa.sddmm(A.pattern, grad, x.T).values, (grad[rows] * x[cols]).sum(1))
+    torch.testing.assert_close(
+        sparsa.spmm(A, x, "max"), zeros.scatter_reduce(0, rows[:, None].expand_as(terms), terms, "amax")
+    )

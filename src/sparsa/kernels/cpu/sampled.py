@@ -9,7 +9,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed
-from sparsa.kernels.cpu.schedule import Schedule, pieces_of, read_ahead, schedule
+from sparsa.kernels.cpu.schedule import Dense, Schedule, pieces_of, read_ahead, read_by, schedule
 from sparsa.kernels.cpu.simd import channel_zeros, load, size, store
 from sparsa.kernels.cpu.tiles import TILE_REGISTERS, lanes_of, tiling, whole
 from sparsa.kernels.memory import accumulator, empty
@@ -41,15 +41,16 @@ def _put(result: Any, slot: int, order: Any, out: Any, channels: int, adds: int)
 
 
 def _sampled(task: int, order: Schedule, rows: Compressed, part: _Pass, given: _Operands) -> None:
-    (zero, adds, groups, width, start, stop), cols = part, rows.cols
+    zero, adds, groups, width, start, stop = part
     window, group = task % order.windows, task // order.windows
     stride, per_tile = groups * width, size(channel_zeros(zero))
     where = rows.order, given.out + group * per_tile, groups * per_tile, adds
     for offset in range(start, stop, size(zero)):
-        left, right = given.a + (group * width + offset), given.b + (group * width + offset)
         cursor, count = rows.indptr[order.bounds[window + 1]], min(stop - offset, size(zero))
+        left = given.a + (group * width + offset)
+        right = Dense(order, rows.cols, given.b + (group * width + offset), stride, count)
         for visit in range(order.bounds[window], order.bounds[window + 1]):
-            piece = order.visits[visit]
+            piece = through(order.visits, visit)
             slot, end = rows.indptr[piece], rows.indptr[piece + 1]
             if slot == end:
                 continue
@@ -57,10 +58,10 @@ def _sampled(task: int, order: Schedule, rows: Compressed, part: _Pass, given: _
             if order.reads_ahead:
                 cursor = read_ahead(cursor, end - slot, rows, given.out, groups * per_tile)
             while slot + 4 <= end:
-                first = load(right, cols[slot] * stride, zero, count)
-                second = load(right, cols[slot + 1] * stride, zero, count)
-                third = load(right, cols[slot + 2] * stride, zero, count)
-                fourth = load(right, cols[slot + 3] * stride, zero, count)
+                first = read_by(slot, right, zero)
+                second = read_by(slot + 1, right, zero)
+                third = read_by(slot + 2, right, zero)
+                fourth = read_by(slot + 3, right, zero)
                 results = dots(row, (first, second, third, fourth))
                 _put(results[0], slot, *where)
                 _put(results[1], slot + 1, *where)
@@ -68,7 +69,7 @@ def _sampled(task: int, order: Schedule, rows: Compressed, part: _Pass, given: _
                 _put(results[3], slot + 3, *where)
                 slot += 4
             for rest in range(slot, min(end, slot + 3)):
-                _put(dots(row, (load(right, cols[rest] * stride, zero, count),))[0], rest, *where)
+                _put(dots(row, (read_by(rest, right, zero),))[0], rest, *where)
 
 
 _kernel = Kernel(_sampled)
@@ -81,7 +82,7 @@ def sampled(rows: Rows, sizes: Sizes, types: Types) -> Launch:
     """
     dtype, pieces = types.out, pieces_of(rows)
     tile, groups, width, _, _ = tiling(dtype, *sizes[:3])
-    order, step = schedule(pieces.rows), TILE_REGISTERS * lanes_of(dtype)
+    order, step = schedule(pieces.rows, groups * width, dtype.itemsize), TILE_REGISTERS * lanes_of(dtype)
     last = (width - 1) // step * step
     given = _Operands(pieces.owners, types.values, types.x, accumulator(dtype) if last else dtype)
 

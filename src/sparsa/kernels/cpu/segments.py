@@ -11,7 +11,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share, share_rows, task_count
-from sparsa.kernels.cpu.schedule import CHUNK, Schedule, schedule
+from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, read_by, schedule
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.spmm import Terms
 from sparsa.kernels.cpu.tiles import Tiling, locate, tiling
@@ -75,8 +75,7 @@ def _scaled(row: Any, values: Any, at: int) -> Any:
 
 @helper
 def _term(slot: int, terms: Terms, zero: Any) -> Any:
-    row = load(terms.x, through(terms.rows.cols, slot) * terms.stride, zero, terms.count)
-    return _scaled(row, terms.values, through(terms.rows.order, slot))
+    return _scaled(read_by(slot, terms.dense, zero), terms.values, through(terms.entries, slot))
 
 
 class _Operands(NamedTuple):
@@ -91,9 +90,9 @@ def _extreme(
 ) -> None:
     zero, _, width, tiles, last = shape
     window, (_, offset, count) = task % order.windows, locate(task // order.windows, tiles, last, width, size(zero))
-    terms = Terms(rows, given.values, 1, given.x + offset, width, count)
+    terms = Terms(rows.order, given.values, 1, Dense(order, rows.cols, given.x + offset, width, count))
     for visit in range(order.bounds[window], order.bounds[window + 1]):
-        row = order.visits[visit]
+        row = through(order.visits, visit)
         start, end, best, winner = rows.indptr[row], rows.indptr[row + 1], zero, splat(-1, no_entry)
         if start < end:
             best, winner = _term(start, terms, zero), splat(through(rows.order, start), no_entry)
@@ -112,7 +111,7 @@ def extreme(rows: Rows, width: int, is_max: bool, types: Types) -> Launch:
     """The greatest or least `values[e] * x[col(e)]` of each row, and the first entry that gives it, or -1."""
     if types.values is None and types.winners is None and runs.suits(rows, width, types.x):
         return runs.extreme(rows, is_max, types)
-    shape, order = tiling(types.x, width, most=4), schedule(rows)
+    shape, order = tiling(types.x, width, most=4), schedule(rows, width, types.x.itemsize)
     entries = Tile("int32" if rows.indptr.dtype == torch.int32 else "int64", *shape.tile[1:])
     return _extreme_kernel.bind(
         order.windows * shape.tiles, order, compressed(rows), shape, Static(is_max), entries, _Operands(*types)

@@ -11,7 +11,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runs import sum_run
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed
-from sparsa.kernels.cpu.schedule import CHUNK, Schedule, pieces_of, read_ahead, schedule
+from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, pieces_of, read_ahead, read_by, schedule
 from sparsa.kernels.cpu.simd import channel_zeros, fma, load, register_count, size, spread, store
 from sparsa.kernels.cpu.tiles import Tiling, locate, one_register, tiling
 from sparsa.kernels.memory import accumulator, empty
@@ -19,14 +19,12 @@ from sparsa.kernels.records import Launch, Sizes, Types
 
 
 class Terms(NamedTuple):
-    """The term of a slot is `values[order[slot] * channels]` times `count` numbers from `x[cols[slot] * stride]` on."""
+    """The term of a slot is `values[entries[slot] * channels]` times the numbers that it reads from `dense`."""
 
-    rows: Compressed
+    entries: Any
     values: Any
     channels: int
-    x: Any
-    stride: int
-    count: int  # type: ignore[assignment]
+    dense: Dense
 
 
 class Operands(NamedTuple):
@@ -49,8 +47,8 @@ def add_weighted(total: Any, row: Any, values: Any, at: int) -> Any:
 
 @helper
 def _add_term(total: Any, slot: int, terms: Terms) -> Any:
-    row = load(terms.x, through(terms.rows.cols, slot) * terms.stride, total, terms.count)
-    return add_weighted(total, row, terms.values, through(terms.rows.order, slot) * terms.channels)
+    row = read_by(slot, terms.dense, total)
+    return add_weighted(total, row, terms.values, through(terms.entries, slot) * terms.channels)
 
 
 @helper
@@ -86,10 +84,11 @@ def _spmm(task: int, order: Schedule, rows: Compressed, shape: Tiling, run: Any,
     zero, groups, width, tiles, last = shape
     window, stride, per_tile = task % order.windows, groups * width, size(channel_zeros(zero))
     group, offset, count = locate(task // order.windows, tiles, last, width, size(zero))
-    terms = Terms(rows, advance(given.values, group * per_tile), groups * per_tile, given.x + offset, stride, count)
+    dense = Dense(order, rows.cols, given.x + offset, stride, count)
+    terms = Terms(rows.order, advance(given.values, group * per_tile), groups * per_tile, dense)
     cursor = rows.indptr[order.bounds[window + 1]]
     for visit in range(order.bounds[window], order.bounds[window + 1]):
-        piece = order.visits[visit]
+        piece = through(order.visits, visit)
         start, end = rows.indptr[piece], rows.indptr[piece + 1]
         if order.reads_ahead:
             cursor = read_ahead(cursor, end - start, rows, given.values, terms.channels)
@@ -131,7 +130,7 @@ def with_cut_rows(launch: Launch, rest: Pieces | None, stride: int, dtype: torch
 def _bind(pieces: Pieces, sizes: Sizes, types: Types) -> Launch:
     rows, shape = pieces.rows, tiling(types.x, *sizes[:3])
     stride = shape.groups * shape.width
-    order = schedule(rows, stride == 1)
+    order = schedule(rows, stride, types.x.itemsize)
     is_run = types.values is None and rows.cols is None and stride == 1 and rows.nnz > 6 * rows.count
     launch = _kernel.bind(
         order.windows * shape.groups * shape.tiles,
