@@ -46,8 +46,13 @@ def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | No
     low, high = min(steps[0], steps[-1]), max(steps[0], steps[-1]) + 1
     if 64 * (high - low) > key[-1] and plans.ordering(key) == UNSORTED:  # a scan costs less than sorting what it finds
         return None
-    start, stop, order = slots_between(plans, key, low, high)
-    slots = slice(*torch.stack([start, stop]).tolist())
+    if is_modest(key[-1], pattern.nnz):
+        rows = plans.groups(key)
+        ends, order = rows.indptr[low : high + 1 : high - low], rows.order
+    else:
+        start, stop, order = slots_between(plans, key, low, high)
+        ends = torch.stack([start, stop])
+    slots = slice(*ends.tolist())  # one wait for both
     return slots if order is None else order[slots] if high - low == 1 else order[slots].sort().values
 
 
