@@ -27,7 +27,7 @@ class Pattern(Coordinates):
         shape: The sparse shape, in elements. By default, the smallest that holds the indices.
         blocksize: `(r, c)` if the last two indices address blocks.
 
-    Example:
+    Examples:
         >>> sparsa.Pattern([[0, 1], [2, 0]])
         Pattern(shape=(2, 3), nnz=2, device='cpu')
     """

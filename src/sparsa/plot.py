@@ -41,7 +41,7 @@ def spy(A: SparseTensor | Pattern, *, max_items: int = 16, resolution: int = 300
         max_items: The most items of a batch to show.
         resolution: The most cells a side.
 
-    Example:
+    Examples:
         >>> sparsa.spy(sparsa.eye(3)).get_suptitle()
         '3 × 3, 3 entries'
     """

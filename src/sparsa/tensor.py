@@ -68,7 +68,7 @@ class SparseTensor(Entries):
         pattern: Where the entries are.
         values: `(nnz, *blocksize, *dense_shape)`. It is not copied.
 
-    Example:
+    Examples:
         >>> sparsa.SparseTensor(sparsa.Pattern([[0, 1], [1, 0]]), torch.tensor([2.0, 3])).to_dense().tolist()
         [[0.0, 2.0], [3.0, 0.0]]
     """
@@ -192,7 +192,7 @@ class SparseTensor(Entries):
     def cuda(self, device: Any = None) -> SparseTensor:
         """`to(device)`, by default the current GPU.
 
-        Example:
+        Examples:
             >>> sparsa.eye(2).cuda().is_cuda if torch.cuda.is_available() else True
             True
         """
@@ -213,7 +213,7 @@ class SparseTensor(Entries):
         Args:
             source: Of the same shape.
 
-        Example:
+        Examples:
             >>> sparsa.eye(2).copy_(sparsa.diag([2.0, 3])).values.tolist()
             [2.0, 3.0]
         """
@@ -250,7 +250,7 @@ class SparseTensor(Entries):
     def requires_grad_(self, requires_grad: builtins.bool = True) -> SparseTensor:
         """Set the values' `requires_grad`. Their gradient arrives in `values.grad`.
 
-        Example:
+        Examples:
             >>> sparsa.eye(2).requires_grad_().values.requires_grad
             True
         """
@@ -268,7 +268,7 @@ class SparseTensor(Entries):
     def size(self, dim: int | None = None) -> torch.Size | int:
         """The shape, or its size in `dim`.
 
-        Example:
+        Examples:
             >>> sparsa.eye(2, 3).size(-1)
             3
         """

@@ -22,7 +22,7 @@ def assert_close(actual: Any, expected: Any, **options: Any) -> None:
         expected: Likewise. Two sparse tensors are compared without making them dense.
         **options: Those of torch's function, such as `rtol` and `atol`.
 
-    Example:
+    Examples:
         >>> sparsa.testing.assert_close(sparsa.eye(2).with_blocksize(2), torch.eye(2))
     """
     sparse = [x for x in (actual, expected) if isinstance(x, SparseTensor)]

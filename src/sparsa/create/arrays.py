@@ -72,7 +72,7 @@ def from_coo(
         shape: The whole shape, or just its sparse part. By default, the smallest that holds the indices.
         blocksize: `(r, c)` if the indices address blocks; each value is then `(r, c, *dense_shape)`.
 
-    Example:
+    Examples:
         >>> sparsa.from_coo([[0, 1, 1], [0, 0, 0]], [1.0, 2, 3], shape=(2, 2)).to_dense().tolist()
         [[1.0, 0.0], [5.0, 0.0]]
     """
@@ -190,7 +190,7 @@ def from_csr(
         shape: By default, the smallest that holds the indices. A flat batch needs it.
         blocksize: `(r, c)` if the arrays are BSR.
 
-    Example:
+    Examples:
         >>> sparsa.from_csr([0, 1, 3], [0, 0, 1], [1.0, 2, 3]).to_dense().tolist()
         [[1.0, 0.0], [2.0, 3.0]]
     """
@@ -215,7 +215,7 @@ def from_csc(
         shape: By default, the smallest that holds the indices.
         blocksize: `(r, c)` if the arrays are BSC.
 
-    Example:
+    Examples:
         >>> sparsa.from_csc([0, 1, 3], [0, 0, 1], [1.0, 2, 3]).to_dense().tolist()
         [[1.0, 2.0], [0.0, 3.0]]
     """

@@ -36,7 +36,7 @@ def from_dense(x: Tensor, *, dense_dim: int = 0, blocksize: Sequence[int] | None
         dense_dim: How many of the last dimensions stay dense.
         blocksize: `(r, c)`, which must divide the last two sparse dimensions.
 
-    Example:
+    Examples:
         >>> sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])).indices.tolist()
         [[0, 1, 1], [0, 0, 1]]
     """

@@ -20,7 +20,7 @@ def from_torch(tensor: Tensor) -> SparseTensor:
     Args:
         tensor: In COO, CSR, CSC, BSR or BSC. The result has its shape.
 
-    Example:
+    Examples:
         >>> sparsa.from_torch(torch.eye(2).to_sparse_csr()).nnz
         2
     """
@@ -56,7 +56,7 @@ def from_scipy(matrix: Any) -> SparseTensor:
     Args:
         matrix: In any format, or a list of them. The values are copied.
 
-    Example:
+    Examples:
         >>> import scipy.sparse
         >>> sparsa.from_scipy([scipy.sparse.eye(2), scipy.sparse.eye(3)]).shape
         torch.Size([2, 3, 3])
@@ -80,7 +80,7 @@ def from_jax(matrix: Any) -> SparseTensor:
     Args:
         matrix: With any batch and dense dimensions. The result has its shape.
 
-    Example:
+    Examples:
         >>> sparsa.from_jax(sparsa.eye(2).to_jax()).nnz
         2
     """

@@ -25,7 +25,7 @@ def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0)
         shape: The two matrix sizes, or the whole shape, to make it rectangular. The smaller must be `length`.
         dense_dim: The length of `dense_shape`.
 
-    Example:
+    Examples:
         >>> sparsa.diag([1.0, 2], (2, 3)).to_dense().tolist()
         [[1.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
     """
@@ -57,7 +57,7 @@ def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, devic
         dtype: By default, torch's.
         device: By default, torch's.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2, 3).to_dense().tolist()
         [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
@@ -104,7 +104,7 @@ def random(
         device: By default, torch's.
         generator: By default, torch's own.
 
-    Example:
+    Examples:
         >>> sparsa.random((10, 20), 0.1).nnz
         20
     """

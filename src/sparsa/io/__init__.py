@@ -38,7 +38,7 @@ def read(path: File, *, format: str | None = None) -> SparseTensor:
         path: A path, or an open file, which is read from where it stands and left open.
         format: `"mtx"`, `"tns"`, `"mtx.gz"`, `"tns.gz"` or `"npz"`. By default, the suffix of the file's name.
 
-    Example:
+    Examples:
         >>> import io
         >>> sparsa.read(io.StringIO("1 1 1.5\\n2 3 4\\n"), format="tns").to_dense().tolist()
         [[1.5, 0.0, 0.0], [0.0, 0.0, 4.0]]
@@ -65,7 +65,7 @@ def write(path: File, A: SparseTensor, *, format: str | None = None) -> None:
         A: Any sparse tensor, but Matrix Market holds only one matrix.
         format: As for `read`.
 
-    Example:
+    Examples:
         >>> import io
         >>> sparsa.write(file := io.StringIO(), sparsa.eye(2), format="mtx")
         >>> file.getvalue().splitlines()[2:]

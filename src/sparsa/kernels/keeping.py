@@ -219,7 +219,7 @@ def set_cache_budget(bytes: int) -> int:
     Args:
         bytes: The limit, for all devices together. It starts at 512 MiB.
 
-    Example:
+    Examples:
         >>> old = sparsa.set_cache_budget(2**30)
         >>> sparsa.set_cache_budget(old)
         1073741824
@@ -238,7 +238,7 @@ def set_cache_budget(bytes: int) -> int:
 def clear_cache() -> None:
     """Drop every derived pattern that is kept. A live pattern keeps its own row pointers; no result changes.
 
-    Example:
+    Examples:
         >>> sparsa.clear_cache()
     """
     cache.clear()

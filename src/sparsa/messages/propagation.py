@@ -87,7 +87,7 @@ def propagate(
         reduce: `"sum"`, `"mean"`, `"max"` or `"min"` gives `(*batch, N, *features)`, with 0 for an empty row. Messages
             that tie for a max or min share its gradient equally. `None` gives the messages on `A`'s pattern.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_coo([[0, 0, 1], [1, 2, 2]], torch.ones(3), shape=(3, 3))
         >>> x = torch.tensor([1.0, 10.0, 100.0])
         >>> sparsa.propagate(A, lambda x_i, x_j: x_j - x_i, rows=x, cols=x)

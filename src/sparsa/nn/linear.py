@@ -29,7 +29,7 @@ class SparseLinear(torch.nn.Module):
         bias: Whether to add a bias, if the source is not a layer.
         blocksize: Hold the weights in blocks. Those that only fill out a block are masked.
 
-    Example:
+    Examples:
         >>> layer = sparsa.nn.SparseLinear(sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])), bias=False)
         >>> layer(torch.tensor([1.0, 10.0])).tolist()
         [1.0, 32.0]

@@ -33,7 +33,7 @@ class SparseParameter(torch.nn.Module):
             and moved, but are not among the `parameters()`, so that nothing averages them.
         mask: Booleans in the shape of `A.values`. Where it is false, a value counts as zero and is not trained.
 
-    Example:
+    Examples:
         >>> graph = sparsa.nn.SparseParameter(sparsa.eye(2), requires_grad=False)
         >>> (graph() @ torch.tensor([1.0, 2.0])).tolist()
         [1.0, 2.0]

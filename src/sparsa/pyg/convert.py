@@ -28,7 +28,7 @@ def from_pyg(
         num_nodes: A count, or `(sources, targets)` for a bipartite graph. By default, what the `Data` or `EdgeIndex`
             says, or else the fewest that the edges need.
 
-    Example:
+    Examples:
         >>> A = sparsa.pyg.from_pyg(torch.tensor([[0, 1], [2, 2]]), torch.tensor([2.0, 3.0]))
         >>> A @ torch.tensor([1.0, 10.0, 100.0])
         tensor([ 0.,  0., 32.])
@@ -66,7 +66,7 @@ def to_pyg(A: SparseTensor) -> tuple[Tensor, Tensor]:
     Args:
         A: A sparse matrix. In a batch of them, nodes are numbered item after item, as in PyG's `Batch`.
 
-    Example:
+    Examples:
         >>> sparsa.pyg.to_pyg(sparsa.from_dense(torch.tensor([[0.0, 5.0], [0.0, 0.0]])))
         (tensor([[1],
                 [0]]), tensor([5.]))

@@ -137,7 +137,7 @@ def accelerate(model: M) -> M:
     Args:
         model: A layer, or any module that holds some. It is changed in place, and returned.
 
-    Example:
+    Examples:
         >>> from torch_geometric.nn import GATConv
         >>> layer = sparsa.pyg.accelerate(GATConv(8, 4, heads=2))
         >>> layer(torch.randn(3, 8), torch.tensor([[0, 1], [2, 2]])).shape
@@ -163,7 +163,7 @@ def report(model: Module) -> Report:
     Args:
         model: A module that was given to `accelerate`.
 
-    Example:
+    Examples:
         >>> from torch_geometric.nn import SAGEConv
         >>> layer = sparsa.pyg.accelerate(SAGEConv(8, 4))
         >>> out = layer(torch.randn(3, 8), torch.tensor([[0, 1], [2, 2]]))

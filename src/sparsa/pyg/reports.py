@@ -8,7 +8,7 @@ State = Literal["fused", "partly fused", "not fused", "not run", "not accelerate
 class LayerReport(NamedTuple):
     """A layer's class name, its `state`, and the `reasons` why it was not wholly fused.
 
-    Example:
+    Examples:
         >>> str(sparsa.pyg.LayerReport(layer="GCNConv", state="fused"))
         'GCNConv: fused'
     """

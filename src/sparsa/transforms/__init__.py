@@ -55,7 +55,7 @@ def vmap(f: Callable, in_dims: Any = 0, out_dims: Any = 0, *, randomness: str = 
         out_dims: Where it goes in each result.
         randomness: As in `torch.vmap`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.vmap(lambda item: item @ torch.ones(2))(sparsa.stack([A, A.T])).tolist()
         [[1.0, 5.0], [3.0, 3.0]]

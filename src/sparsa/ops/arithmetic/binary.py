@@ -196,7 +196,7 @@ def add(a: Any, b: Any, *, alpha: float = 1) -> Any:
         b: Likewise; the shapes broadcast.
         alpha: A number.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> (A + A.T).to_dense().tolist()
         [[2.0, 2.0], [2.0, 6.0]]
@@ -213,7 +213,7 @@ def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
         b: Likewise; the shapes broadcast.
         alpha: A number.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> (A - A.T).to_dense().tolist()
         [[0.0, -2.0], [2.0, 0.0]]
@@ -231,7 +231,7 @@ def mul(a: Any, b: Any) -> SparseTensor:
         a: A sparse tensor, a dense one or a number.
         b: Likewise; the shapes broadcast.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> (A * torch.tensor([1.0, 10])).to_dense().tolist()
         [[1.0, 0.0], [2.0, 30.0]]
@@ -259,7 +259,7 @@ def div(a: Any, b: Any) -> SparseTensor:
         a: A sparse tensor.
         b: A sparse tensor, a dense one or a number; the shapes broadcast.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> (A / 2).values.tolist()
         [0.5, 1.0, 1.5]
@@ -298,7 +298,7 @@ def pow(a: Any, b: Any) -> SparseTensor:
         a: A sparse tensor.
         b: A number or a dense tensor; the shapes broadcast.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> (A**2).values.tolist()
         [1.0, 4.0, 9.0]
@@ -319,7 +319,7 @@ def _define(name: str, function: Callable, what: str, example: str, result: str)
         a: A sparse tensor, a dense one or a number.
         b: Likewise; the shapes broadcast.
 
-    Example:
+    Examples:
         >>> sparsa.diag([-1.0, 0, 1]).{name}({example}).diagonal().to_dense().tolist()
         {result}
     """

@@ -82,7 +82,7 @@ def extract(A: SparseTensor | Pattern, D: Tensor) -> SparseTensor:
         A: A sparse tensor or a `Pattern`; its values are not read.
         D: It starts with the sparse shape of `A`, and the rest of it is dense; or else it broadcasts against `A`.
 
-    Example:
+    Examples:
         >>> sparsa.extract(sparsa.eye(2), torch.tensor([[1.0, 2], [3, 4]])).values.tolist()
         [1.0, 4.0]
     """
@@ -124,7 +124,7 @@ def outer_sum(A: SparseTensor | Pattern, u: Tensor, v: Tensor) -> SparseTensor:
         u: `(*batch, N, *channels)`. A batch size of 1 broadcasts.
         v: `(*batch, M, *channels)`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.outer_sum(A, torch.tensor([1.0, 2]), torch.tensor([10.0, 20])).values.tolist()
         [11.0, 12.0, 22.0]
@@ -143,7 +143,7 @@ def count_stored(D: Tensor, *, batch_dim: int = 0, dense_dim: int = 0) -> Tensor
         batch_dim: The result has the shape `D.shape[:batch_dim]`.
         dense_dim: How many of the last dimensions make up one entry.
 
-    Example:
+    Examples:
         >>> sparsa.count_stored(torch.tensor([[1.0, 0], [2, 3]]), batch_dim=1).tolist()
         [1, 2]
     """

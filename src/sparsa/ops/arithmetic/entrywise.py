@@ -56,7 +56,7 @@ def apply(A: SparseTensor, function: Callable[[Tensor], Tensor]) -> SparseTensor
     Args:
         function: Of a tensor of any shape.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.apply(lambda x: x * (x + 1)).values.tolist()
         [2.0, 6.0, 12.0]
@@ -69,7 +69,7 @@ def _doc(name: str, owner: str) -> str:
     arguments = {"clamp": "-1, 1", "clamp_max": "1", "clamp_min": "-1"}.get(name, "")
     return f"""`{owner}.{name}` of each element, with its other arguments. The shape stays, and zeros stay unstored.
 
-    Example:
+    Examples:
         >>> sparsa.eye(3).{name}({arguments}).nnz
         3
     """

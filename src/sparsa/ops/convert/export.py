@@ -43,7 +43,7 @@ def _check_compressible(A: SparseTensor) -> None:
 def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(indptr, indices, values)` with sorted, unique columns. A batch has one flat `indptr` over `batch × rows`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> [array.tolist() for array in A.csr()]
         [[0, 1, 3], [0, 0, 1], [1.0, 2.0, 3.0]]
@@ -58,7 +58,7 @@ def csr(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
 def csc(A: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(indptr, indices, values)` by columns; see `csr`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> [array.tolist() for array in A.csc()]
         [[0, 2, 3], [0, 1, 1], [1.0, 2.0, 3.0]]
@@ -111,7 +111,7 @@ def to_torch(
         layout: One of torch's five sparse layouts.
         blocksize: For BSR and BSC; by default that of `A`.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).to_torch(torch.sparse_csr).crow_indices().tolist()
         [0, 1, 2]
     """
@@ -150,7 +150,7 @@ def as_numpy(values: Tensor) -> Any:
 def to_scipy(A: SparseTensor) -> Any:
     """A SciPy `csr_array`; a `bsr_array` for blocks, a `coo_array` for a vector, and a list for a batch.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).to_scipy().indptr.tolist()
         [0, 1, 2]
     """
@@ -176,7 +176,7 @@ def to_scipy(A: SparseTensor) -> Any:
 def to_jax(A: SparseTensor) -> Any:
     """A JAX `BCOO`. Batch dimensions are among its sparse ones, so a ragged batch needs no padding.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).to_jax().nse
         2
     """

@@ -63,7 +63,7 @@ def from_coalesced(pattern: Pattern, values: Tensor) -> Tensor:
 def coalesce(A: SparseTensor) -> SparseTensor:
     """Sort the entries by their coordinates and add up repeats. Stored zeros stay.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_coo([[1, 0, 1], [0, 0, 0]], [1.0, 2, 4])
         >>> A.coalesce().values.tolist()
         [2.0, 5.0]
@@ -135,7 +135,7 @@ def with_blocksize(A: SparseTensor, blocksize: int | Sequence[int] | None) -> Sp
     Args:
         blocksize: It must divide the matrix dimensions. One number means a square.
 
-    Example:
+    Examples:
         >>> sparsa.eye(4).with_blocksize(2).values.shape
         torch.Size([2, 2, 2])
     """
@@ -168,7 +168,7 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
     Args:
         dense_dim: From 0 to `ndim`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.with_dense_dim(1).values.tolist()
         [[1.0, 0.0], [2.0, 3.0]]
@@ -192,7 +192,7 @@ def with_dense_dim(A: SparseTensor, dense_dim: int) -> SparseTensor:
 def to_dense(A: SparseTensor) -> Tensor:
     """The dense tensor that `A` means: zeros of its shape, with each entry added at its position.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_coo([[1, 0, 1], [0, 0, 0]], [1.0, 2, 4])
         >>> A.to_dense().tolist()
         [[2.0], [5.0]]

@@ -33,7 +33,7 @@ def with_values(A: SparseTensor, values: Tensor) -> SparseTensor:
     Args:
         values: `(nnz, *blocksize, *dense_shape)`. It is not copied.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).with_values(torch.ones(2, 5)).shape
         torch.Size([2, 2, 5])
     """
@@ -49,7 +49,7 @@ def to(A: SparseTensor, *args: Any, copy: bool = False, **kwargs: Any) -> Sparse
         copy: Copy the values even if nothing changes.
         **kwargs: `device`, `dtype` and `non_blocking`.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).to(torch.float64).dtype
         torch.float64
     """
@@ -73,7 +73,7 @@ def to(A: SparseTensor, *args: Any, copy: bool = False, **kwargs: Any) -> Sparse
 def detach(A: SparseTensor) -> SparseTensor:
     """`A` outside the autograd graph. It shares the pattern and the values' storage.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).requires_grad_().detach().requires_grad
         False
     """
@@ -84,7 +84,7 @@ def detach(A: SparseTensor) -> SparseTensor:
 def clone(A: SparseTensor) -> SparseTensor:
     """`A` with a copy of its values.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.clone().pattern is A.pattern
         True

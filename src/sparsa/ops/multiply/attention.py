@@ -93,7 +93,7 @@ def attention(
         bias: Added to the scores; shaped like the values of a float `A`.
         dropout_p: The chance of dropping each weight, drawn from torch's generator.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> q, v = torch.zeros(2, 1, 4), torch.tensor([[[1.0]], [[3.0]]])
         >>> sparsa.attention(A.pattern, q, q, v).flatten().tolist()

@@ -199,7 +199,7 @@ def dot_general(a: Any, b: Any, dimension_numbers: Any, *, sparse: bool = False,
         sparse: Give a sparse result beside a dense operand too.
         mask: Compute the result at its entries alone, on its pattern.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.dot_general(A, torch.tensor([1.0, 10]), (((0,), (0,)), ((), ()))).tolist()
         [21.0, 30.0]

@@ -59,7 +59,7 @@ def matmul_diag(a: Any, b: Any) -> Tensor:
         a: `(..., N, K)`, sparse or dense.
         b: `(..., K, M)`, sparse or dense. The result is `(..., min(N, M))`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.matmul_diag(A, A).tolist()
         [1.0, 9.0]
@@ -102,7 +102,7 @@ def bilinear_diag(S1: SparseTensor, D: Tensor, S2: SparseTensor) -> Tensor:
         D: `(..., K, L)`.
         S2: `(..., L, M)`. The result is `(..., min(N, M))`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.bilinear_diag(A, torch.ones(2, 2), A).tolist()
         [3.0, 15.0]

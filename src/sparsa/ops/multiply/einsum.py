@@ -101,7 +101,7 @@ def einsum(equation: str, *operands: Any, sparse: bool | None = None) -> Any:
         sparse: Whether the result is sparse. By default it is if it keeps every sparse dimension of some operand,
             or is a product of sparse operands alone with a dimension left.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.einsum("ij,i,j->", A, torch.ones(2), torch.ones(2)).item()
         6.0

@@ -65,7 +65,7 @@ def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
         A: `(..., N, M)`.
         B: `(..., P, Q)`. Batch and dense dimensions broadcast.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.kron(A, A).nnz
         9

@@ -108,7 +108,7 @@ def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any:
         sparse: Beside a dense operand, give a sparse matrix of only the rows that `a` occupies, or the columns of
             `b`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> (A @ torch.tensor([1.0, 10])).tolist()
         [1.0, 32.0]
@@ -147,7 +147,7 @@ def spspmm(A: SparseTensor, B: SparseTensor, mask: SparseTensor | Pattern | None
         mask: Compute the product at its entries alone. The result has its pattern, so the values line up with the
             mask's.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.spspmm(A, A, mask=sparsa.Pattern([[1, 0], [1, 0]])).values.tolist()
         [9.0, 1.0]
@@ -176,7 +176,7 @@ def bspspmm(A: SparseTensor, B: SparseTensor, mask: SparseTensor | Pattern | Non
         B: `(..., K, M, H)`. Channels broadcast.
         mask: As in `spspmm`.
 
-    Example:
+    Examples:
         >>> H = sparsa.eye(2).with_values(torch.tensor([[1.0, 2], [3, 4]]))
         >>> sparsa.bspspmm(H, H).values.tolist()
         [[1.0, 4.0], [9.0, 16.0]]
@@ -215,7 +215,7 @@ def bspmm(A: SparseTensor, X: Tensor) -> Tensor:
         A: `(..., N, M, H)`, with dense channels. A plain matrix serves every channel.
         X: `(..., M, F, H)`; or the vector form `(M, H)`, which gives `(..., N, H)`.
 
-    Example:
+    Examples:
         >>> H = sparsa.eye(2).with_values(torch.tensor([[1.0, 2], [3, 4]]))
         >>> sparsa.bspmm(H, torch.ones(2, 2)).tolist()
         [[1.0, 2.0], [3.0, 4.0]]

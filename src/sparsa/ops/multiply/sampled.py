@@ -90,7 +90,7 @@ def sddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
         X: `(..., N, K)`.
         Y: `(..., K, M)`. It is read by columns, so the transpose of a contiguous matrix needs no copy.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> x = torch.tensor([[1.0], [10]])
         >>> sparsa.sddmm(A, x, x.T).values.tolist()
@@ -110,7 +110,7 @@ def bsddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
         X: `(..., N, K, H)`.
         Y: `(..., K, M, H)`.
 
-    Example:
+    Examples:
         >>> sparsa.bsddmm(sparsa.eye(2), torch.ones(2, 3, 4), torch.ones(3, 2, 4)).values.shape
         torch.Size([2, 4])
     """

@@ -124,7 +124,7 @@ def spmm(A: SparseTensor, X: Tensor, reduce: str = "sum") -> Tensor:
         X: `(..., M, F)` or `(M,)`. The result is `(..., N, F)` or `(..., N)`.
         reduce: "sum", "mean", "max" or "min".
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.spmm(A, torch.tensor([1.0, 10]), "max").tolist()
         [1.0, 30.0]
@@ -169,7 +169,7 @@ def pool(X: Tensor, sizes: Sequence[int] | Sequence[SparseTensor] | Tensor, redu
         sizes: The number of nodes in each graph, or the graphs themselves.
         reduce: "sum", "mean", "max" or "min".
 
-    Example:
+    Examples:
         >>> sparsa.pool(torch.tensor([[1.0], [2], [4]]), [1, 2]).tolist()
         [[1.0], [3.0]]
     """

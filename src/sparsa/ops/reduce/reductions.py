@@ -137,7 +137,7 @@ def _define(name: str, what: str, example: str) -> Reduction:
         sparse: Whether the result is sparse. By default it is dense.
         dtype: The type to compute in.
 
-    Example:
+    Examples:
         >>> sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]])).{name}(1)
         tensor({example})
     """
@@ -179,7 +179,7 @@ def reduce(A: SparseTensor, name: str, dim: Dims = None, keepdim: bool = False, 
         keepdim: Whether they stay, with size 1.
         sparse: Whether the result is sparse. By default it is dense.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.reduce("min", 1).tolist()
         [1.0, 2.0]

@@ -52,7 +52,7 @@ def softmax(A: SparseTensor, dim: int | None = None, dtype: torch.dtype | None =
         dim: By default, the last sparse dimension.
         dtype: The type to compute in.
 
-    Example:
+    Examples:
         >>> sparsa.from_coo([[0, 1, 1], [0, 0, 1]]).softmax(1).values.tolist()
         [1.0, 0.5, 0.5]
     """

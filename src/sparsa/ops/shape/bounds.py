@@ -43,7 +43,7 @@ def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int
         shape: Any shape.
         sparse_dim: How many of its dimensions are sparse.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).cleared((3, 4)).nnz
         0
     """
@@ -69,7 +69,7 @@ def resize(A: SparseTensor, shape: Sequence[int], sparse_dim: int | None = None)
         shape: No size may shrink while there are entries.
         sparse_dim: With no entries, how many dimensions are sparse.
 
-    Example:
+    Examples:
         >>> sparsa.eye(1).resize((2, 2)).to_dense().tolist()
         [[1.0, 0.0], [0.0, 0.0]]
     """

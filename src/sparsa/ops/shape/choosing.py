@@ -62,7 +62,7 @@ def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> Sp
     Args:
         which: `(nnz,)` bools, positions from `-nnz` to `nnz - 1`, or a slice. The shape stays.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.select_entries(A.values > 1).to_dense().tolist()
         [[0.0, 0.0], [2.0, 3.0]]
@@ -76,7 +76,7 @@ def select_entries(A: SparseTensor, which: Tensor | Sequence[int] | slice) -> Sp
 def drop_zeros(A: SparseTensor) -> SparseTensor:
     """`A` without the entries that are zero throughout, once repeats are merged.
 
-    Example:
+    Examples:
         >>> sparsa.diag([1.0, 0]).drop_zeros().nnz
         1
     """

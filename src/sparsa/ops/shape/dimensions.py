@@ -34,7 +34,7 @@ def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     Args:
         *dims: Dimension `d` of the result is dimension `dims[d]` of `A`.
 
-    Example:
+    Examples:
         >>> sparsa.random((2, 3, 4)).permute(1, 2, 0).shape
         torch.Size([3, 4, 2])
     """
@@ -64,7 +64,7 @@ def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
         dim0: Sparse or dense.
         dim1: Likewise.
 
-    Example:
+    Examples:
         >>> sparsa.random((2, 3, 4)).transpose(0, 2).shape
         torch.Size([4, 3, 2])
     """
@@ -77,7 +77,7 @@ def transpose(A: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
 def matrix_transpose(A: SparseTensor) -> SparseTensor:
     """`A` with the matrix dimensions swapped. It shares the indices, the values and every plan.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.T.to_dense().tolist()
         [[1.0, 2.0], [0.0, 3.0]]
@@ -127,7 +127,7 @@ def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
     Args:
         *shape: With as many elements as `A`, which keep their row-major order.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.reshape(-1).to_dense().tolist()
         [1.0, 0.0, 2.0, 3.0]
@@ -161,7 +161,7 @@ def flatten(A: SparseTensor, start_dim: int = 0, end_dim: int = -1) -> SparseTen
         start_dim: The first of the run.
         end_dim: The last.
 
-    Example:
+    Examples:
         >>> sparsa.random((2, 3, 4)).flatten(1).shape
         torch.Size([2, 12])
     """
@@ -178,7 +178,7 @@ def unsqueeze(A: SparseTensor, dim: int) -> SparseTensor:
     Args:
         dim: Its place in the result.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).unsqueeze(0).shape
         torch.Size([1, 2, 2])
     """
@@ -194,7 +194,7 @@ def squeeze(A: SparseTensor, dim: int | Sequence[int] | None = None) -> SparseTe
     Args:
         dim: A dimension or several.
 
-    Example:
+    Examples:
         >>> sparsa.eye(1, 3).squeeze().shape
         torch.Size([3])
     """
@@ -226,7 +226,7 @@ def expand(A: SparseTensor, *sizes: int | Sequence[int]) -> SparseTensor:
     Args:
         *sizes: Only sizes of 1 grow, and new dimensions come first; -1 keeps a size.
 
-    Example:
+    Examples:
         >>> sparsa.eye(2).expand(3, -1, -1).nnz
         6
     """
@@ -265,7 +265,7 @@ def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
     Args:
         *dims: In each, position `i` of `n` moves to `n - 1 - i`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.flip(0).to_dense().tolist()
         [[2.0, 3.0], [1.0, 0.0]]

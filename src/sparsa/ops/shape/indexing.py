@@ -120,7 +120,7 @@ def getitem(A: SparseTensor, index: Any) -> Any:
     Args:
         index: As in torch, but that a step may be negative.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A[[1, 0], :1].to_dense().tolist()
         [[2.0], [1.0]]
@@ -137,7 +137,7 @@ def index_select(A: SparseTensor, dim: int, index: Tensor) -> SparseTensor:
         dim: Sparse or dense.
         index: A vector of `n` positions; the result has size `n` in `dim`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.index_select(1, torch.tensor([1, 1])).to_dense().tolist()
         [[0.0, 0.0], [3.0, 3.0]]
@@ -155,7 +155,7 @@ def unbind(A: SparseTensor, dim: int = 0) -> tuple[SparseTensor, ...]:
     Args:
         dim: Sparse or dense; the slices lack it.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> [row.nnz for row in A.unbind()]
         [1, 2]

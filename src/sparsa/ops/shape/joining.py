@@ -97,7 +97,7 @@ def cat(items: Iterable[SparseTensor], dim: int = 0) -> SparseTensor:
         items: Of one shape outside `dim`.
         dim: Sparse or dense. The sizes in it add up.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> sparsa.cat([A, A], 1).shape
         torch.Size([2, 4])
@@ -129,7 +129,7 @@ def stack(items: Iterable[SparseTensor], dim: int = 0, *, pad: bool = False) -> 
         dim: Where the new dimension goes.
         pad: Let the shapes differ, and grow each to the largest.
 
-    Example:
+    Examples:
         >>> sparsa.stack([sparsa.eye(2), sparsa.eye(3)], pad=True).shape
         torch.Size([2, 3, 3])
     """
@@ -158,7 +158,7 @@ def block_diag(items: Iterable[SparseTensor]) -> SparseTensor:
     Args:
         items: `(..., N_i, M_i)` each. The result is `(..., Σ N_i, Σ M_i)`.
 
-    Example:
+    Examples:
         >>> sparsa.block_diag([sparsa.eye(1), 2 * sparsa.eye(1, 2)]).to_dense().tolist()
         [[1.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
     """

@@ -59,7 +59,7 @@ def tril(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
     Args:
         diagonal: Entry `(i, j)` stays if `j - i <= diagonal`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.tril(-1).to_dense().tolist()
         [[0.0, 0.0], [2.0, 0.0]]
@@ -74,7 +74,7 @@ def triu(A: SparseTensor, diagonal: int = 0) -> SparseTensor:
     Args:
         diagonal: Entry `(i, j)` stays if `j - i >= diagonal`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.triu().to_dense().tolist()
         [[1.0, 0.0], [0.0, 3.0]]
@@ -89,7 +89,7 @@ def diagonal(A: SparseTensor, offset: int = 0) -> SparseTensor:
     Args:
         offset: The diagonal holds `A[..., i, i + offset]`.
 
-    Example:
+    Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.diagonal().to_dense().tolist()
         [1.0, 3.0]
