@@ -39,11 +39,12 @@ def shared_extreme(values: Tensor, coords: Tensor, key: Key, is_max: bool) -> Te
     top = segment_extreme(values.detach(), coords, key, is_max, 0)
     if not values.is_floating_point():
         return top
-    wins, wide = (values == gather(top, coords, key)) | values.isnan(), accumulator(values.dtype)
+    tops, wide = gather(top, coords, key), accumulator(values.dtype)
+    wins = (values == tops) | values.isnan()
     ties = gather(segment_sum(wins.to(wide), coords, key), coords, key)
-    mean = segment_sum(torch.where(wins, values, 0) / ties, coords, key)
-    # The mean of the winners has the gradient, but not quite the value.
-    return torch.where(top.isfinite(), top + (mean - mean.detach()), mean).to(values.dtype)
+    # The winners' excess over a finite extreme is 0, and has the gradient.
+    excess = segment_sum(torch.where(wins, values - tops.nan_to_num(0, 0, 0), 0) / ties, coords, key)
+    return (top + excess).to(values.dtype)
 
 
 _TORCH_FUNCTIONS: dict[str, Callable[..., Tensor]] = {

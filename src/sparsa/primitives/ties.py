@@ -53,9 +53,9 @@ def tied(coords: Tensor, key: Key) -> Callable[[Tensor, Tensor], tuple[Tensor, T
             program = _program(tuple(values.shape[1:]), tuple(best.shape[1:]), wide)
             count, change = fused(Call(program, Where(reference(), key, key), (), [best.shape] * 2), values, best)  # type: ignore[arg-type]
             return count.detach(), change
-        plain, shape = values.detach(), (values.shape[0], *best.shape[1:])
-        ties = plain == at_entries(best)
-        change = torch.where(ties, values - plain.nan_to_num(0, 0, 0), 0)
+        tops, shape = at_entries(best), (values.shape[0], *best.shape[1:])
+        ties = values == tops
+        change = torch.where(ties, values - tops.nan_to_num(0, 0, 0), 0)
         return add(ties.to(wide).sum_to_size(shape)), add(change.to(wide).sum_to_size(shape))
 
     return run

@@ -227,6 +227,13 @@ def multilinear(
 def constant(schema: str, prepare: Callable, fake: Callable, vmap: Callable | None = None) -> Callable[..., Any]:
     """A primitive with no derivative. Callers detach its operands."""
     operator = _Operator(schema, prepare, fake)
+
+    def stop_gradients(ctx: Any, inputs: Any, output: Any) -> None:
+        """From torch 2.14 on, a graph that `make_fx` recorded has lost its `detach` calls."""
+        ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else [output]))
+
+    if operator.operands:
+        torch.library.register_autograd(operator.op, lambda *_: (), setup_context=stop_gradients, lib=_library)
     if vmap is not None:
         rule = _mapping(vmap, operator.operands)
         torch.library.register_vmap(operator.op, lambda *inputs: rule(*_tuples(inputs)), lib=_library)
