@@ -26,7 +26,7 @@ from sparsa.tensor import SparseTensor
 from sparsa.transforms import vmap
 
 if TYPE_CHECKING:
-    from sparsa import distributed
+    from sparsa import distributed, graph, linalg, matching, pyg  # noqa: F401
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +40,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("distributed", "pyg"):  # DTensor and PyG each take a second or more to import
+    if name in ("distributed", "graph", "linalg", "matching", "pyg"):  # DTensor, SciPy and PyG are slow to import
         return importlib.import_module(f"sparsa.{name}")
     raise AttributeError(f"module 'sparsa' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Differentiable solves and eigenvalues, with the shapes and broadcasting of `torch.linalg`."""

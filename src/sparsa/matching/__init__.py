@@ -1,0 +1,1 @@
+"""Graph matching. Everything maximises."""
