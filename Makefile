@@ -1,9 +1,10 @@
 # Each target sets up what it needs in .venv. Set SPARSA_DATA to a folder of real graphs to include them.
 PYTHON ?= python3
 BIN := .venv/bin
+export SPARSA_PYG_PYTHON ?= $(wildcard $(CURDIR)/.venv/pyg/bin/python)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full test-oldest lint bench docs gpu-check
+.PHONY: demo test test-full test-oldest lint bench pyg-peers docs gpu-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/gcn.py $(ARGS)
@@ -32,6 +33,11 @@ lint: .venv/dev.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# pyg-lib and torch_cluster are built for one torch, so they get an environment of their own. It needs micromamba.
+pyg-peers:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/pyg --override-channels --channel conda-forge \
+		python=3.12 "pytorch=2.7.1=cpu*" pyg-lib=0.4.0 pytorch_cluster=1.6.3 pytorch_geometric=2.7.0 scipy
 
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build --strict

@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import threads
 from benchmarks.checking import digest, relative_error
+from benchmarks.elsewhere import Elsewhere
 
 OWN_THREADS = "SciPy", "pydata", "JAX"  # peers whose thread count is fixed
 OWN_POOL = "GraphBLAS", "JAX"  # peers whose threads are not torch's, and so compete with them while they spin
@@ -130,6 +131,8 @@ class Rival:
 
     def _burst(self, repeats: int) -> float:
         """The mean time of a call. On a GPU it is the longer of device and wall time, with L2 flushed first."""
+        if isinstance(self.call, Elsewhere):
+            return self.call.seconds(repeats, warm_up=self.estimate <= BRIEF)
         call, arguments = self.call, [self.prepare() if self.prepare else () for _ in range(repeats)]
         if self.device == "cuda":
             torch.empty(256 << 20, dtype=torch.uint8, device=self.device).zero_()

@@ -1,5 +1,6 @@
 """What makes the benchmark fair. No test asserts a time."""
 
+import functools
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from support import run_python
 
 import sparsa
-from benchmarks import inputs
+from benchmarks import elsewhere, inputs
 from benchmarks.checking import digest, relative_error
 from benchmarks.harness import Contest, race
 
@@ -70,3 +71,20 @@ def test_mkl_takes_its_vector_kernels_on_any_vendor():
     root = str(Path(__file__).parent.parent)
     output = run_python(f"\n        import sys; sys.path.append({root!r})" + code)
     assert output.count("Advanced Vector Extensions") == 2 - ("not installed" in output)
+
+
+@pytest.mark.full
+def test_a_peer_runs_in_another_environment_or_is_skipped_by_name(monkeypatch):
+    x = torch.ones(4)
+    peers = {
+        "far": elsewhere.Elsewhere(functools.partial, torch.add, x, x),
+        "broken": elsewhere.Elsewhere(functools.partial, torch.add),
+    }
+    contest = Contest("sum", lambda: 2 * x, peers, peer_threads=1)
+    monkeypatch.delenv(elsewhere.VARIABLE, raising=False)
+    assert elsewhere.VARIABLE in race(contest, "cpu", 0).failed["far"]
+    monkeypatch.setenv(elsewhere.VARIABLE, sys.executable)
+    outcome = race(contest, "cpu", 0)
+    assert outcome.peer == "far" and not outcome.differing and "TypeError" in outcome.failed["broken"]
+    elsewhere._server().communicate()
+    elsewhere._server.cache_clear()
