@@ -1,0 +1,161 @@
+"""Matrices that are scaled by the degrees: the normalised adjacency and the Laplacians."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from sparsa.entries import check_matrix, check_sparse, wrap
+from sparsa.kernels.memory import accumulator, as_dtype, empty
+from sparsa.kernels.plans import take
+from sparsa.ops.convert.storage import in_blocks_of, unblocked
+from sparsa.ops.mapping import on_matrix
+from sparsa.ops.operands import cast
+from sparsa.ops.operation import operation
+from sparsa.ops.structure import by_position, is_modest, selected
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather, segment_sum
+from sparsa.primitives.indices import IndexMap, arange, index_map, numbered, true_positions, unravel
+from sparsa.tensor import SparseTensor
+
+Kind = Literal["sym", "rw"]
+
+
+def check_square(pattern: Pattern, name: str) -> None:
+    """Refuse a matrix whose rows and columns cannot be the same nodes."""
+    check_matrix(pattern, name)
+    if pattern.shape[-2] != pattern.shape[-1]:
+        raise ValueError(
+            f"{name} needs a square matrix, not shape {tuple(pattern.shape)}: "
+            "for a bipartite graph, put A and A.T on the two sides of the diagonal"
+        )
+
+
+def _end_dims(pattern: Pattern) -> tuple[list[int], list[int]]:
+    """The dimensions that name the node at an entry's row, and the node at its column."""
+    *batch, row, col = range(pattern.sparse_dim)
+    return [*batch, row], [*batch, col]
+
+
+def ends(pattern: Pattern) -> tuple[IndexMap, IndexMap]:
+    """The node at each entry's row, and at its column, with the nodes of a batch numbered through."""
+    rows, cols = _end_dims(pattern)
+    return by_position(pattern, rows), by_position(pattern, cols)
+
+
+def _ends_in_use(pattern: Pattern) -> tuple[IndexMap, ...]:
+    """`ends`, where only the nodes that have an entry get a number."""
+    sizes = (*pattern.grid[:-2], max(pattern.grid[-2:]))
+    nodes, ranks = numbered([pattern.columns(dims) for dims in _end_dims(pattern)], sizes)
+    return tuple(index_map(ids, nodes.shape[1]) for ids in ranks)
+
+
+def _is_loop(pattern: Pattern) -> Tensor:
+    coords, axes = pattern.raw_coords, pattern.axes
+    return coords[axes[-2]] == coords[axes[-1]]
+
+
+def _write_loops(nodes: Tensor, grid: tuple[int, ...], out: Tensor) -> None:
+    out[:-1] = unravel(nodes, grid[:-1])
+    out[-1] = out[-2]
+
+
+def _with_missing_loops(pattern: Pattern) -> Pattern:
+    rows, coords = ends(pattern)[0], pattern.columns()
+    lacks_loop = empty(rows.key[-1:], coords, torch.bool).fill_(True)
+    lacks_loop[take(pattern.plans.ids(rows.key), true_positions(_is_loop(pattern)))] = False
+    nodes = true_positions(lacks_loop)
+    extended = empty((len(coords), pattern.nnz + len(nodes)), coords)
+    extended[:, : pattern.nnz] = coords
+    _write_loops(nodes, pattern.grid, extended[:, pattern.nnz :])
+    return trusted_pattern(extended, pattern.grid)
+
+
+def _diagonal(pattern: Pattern) -> Pattern:
+    coords = empty((pattern.sparse_dim, ends(pattern)[0].key[-1]), pattern.raw_coords)
+    _write_loops(arange(coords.shape[1], coords), pattern.grid, coords)
+    return trusted_pattern(coords, pattern.grid, increasing=True)
+
+
+def _off_diagonal(pattern: Pattern) -> tuple[Pattern, IndexMap] | None:
+    """The entries that are not loops, or `None` if that is all of them."""
+    others = true_positions(~_is_loop(pattern))
+    return None if len(others) == pattern.nnz else selected(pattern, others)
+
+
+def _inexact(A: SparseTensor) -> SparseTensor:
+    return A if A.dtype.is_floating_point or A.dtype.is_complex else cast(A, torch.get_default_dtype())
+
+
+def _scaled(pattern: Pattern, values: Tensor, kind: Kind) -> Tensor:
+    rows, cols = ends(pattern)
+    if not is_modest(rows.key[-1], pattern.nnz):
+        rows, cols = pattern.derive(_ends_in_use)
+    wide = as_dtype(values, accumulator(values.dtype))
+    degrees = segment_sum(wide, *rows)
+    is_zero = degrees == 0
+    degrees = degrees.masked_fill(is_zero, 1)  # or the gradient would be 0 × ∞
+    if kind == "rw":
+        return as_dtype(wide * gather(degrees.reciprocal().masked_fill(is_zero, 0), *rows), values.dtype)
+    scale = degrees.rsqrt().masked_fill(is_zero, 0)
+    return as_dtype(gather(scale, *rows).mul_(wide).mul_(gather(scale, *cols)), values.dtype)
+
+
+@operation(on_matrix)
+def normalize(A: SparseTensor, kind: Kind = "sym", *, self_loops: bool = False) -> SparseTensor:
+    """`D^-½ A D^-½` or `D^-1 A`, where `D` holds the row sums. A node whose sum is 0 is scaled by 0.
+
+    The result is on the pattern of `A`. Integers and bools become the default floating-point type.
+
+    Args:
+        A: `(*batch, N, N, *channels)`. "rw" without loops also takes a matrix that is not square.
+        kind: "sym" for the first formula, and "rw" for the second, whose rows sum to 1.
+        self_loops: First give each node that stores no loop one of weight 1, as PyG's `gcn_norm` does. These follow
+            the entries of `A`, and blocks become single entries.
+
+    Examples:
+        >>> A = sparsa.from_coo([[0, 1], [1, 0]], [3.0, 3.0])
+        >>> sparsa.graph.normalize(A, self_loops=True).to_dense().tolist()
+        [[0.25, 0.75], [0.75, 0.25]]
+    """
+    check_sparse(A)
+    if kind not in ("sym", "rw"):
+        raise ValueError(f"kind must be 'sym' or 'rw', not {kind!r}")
+    (check_square if kind == "sym" or self_loops else check_matrix)(A.pattern, "normalize")
+    A = _inexact(A)
+    single = unblocked(A)
+    if not self_loops:
+        return in_blocks_of(A.pattern, _scaled(single.pattern, single.values, kind))
+    pattern = single.pattern.derive(_with_missing_loops)
+    values = torch.cat([single.values, A.values.new_ones(pattern.nnz - single.nnz, *A.dense_shape)])
+    return wrap(pattern, _scaled(pattern, values, kind))
+
+
+@operation(on_matrix)
+def laplacian(A: SparseTensor, kind: Kind | None = None) -> SparseTensor:
+    """`D - A`, or `I - normalize(A, kind)`, once the loops of `A` are dropped. `D` holds the row sums.
+
+    The result is coalesced, in single entries, and stores the whole diagonal. As in PyG, an isolated node has 1 there
+    in the normalised kinds. Integers and bools become the default floating-point type.
+
+    Args:
+        A: `(*batch, N, N, *channels)`.
+        kind: `None`, "sym" or "rw".
+
+    Examples:
+        >>> sparsa.graph.laplacian(sparsa.from_coo([[0, 1], [1, 0]], [3.0, 3.0])).to_dense().tolist()
+        [[3.0, -3.0], [-3.0, 3.0]]
+    """
+    check_sparse(A)
+    if kind not in (None, "sym", "rw"):
+        raise ValueError(f"kind must be None, 'sym' or 'rw', not {kind!r}")
+    check_square(A.pattern, "laplacian")
+    A = unblocked(_inexact(A))
+    pattern, values, diagonal = A.pattern, A.values, A.pattern.derive(_diagonal)
+    if (others := pattern.derive(_off_diagonal)) is not None:
+        pattern, values = others[0], gather(values, *others[1])
+    if kind is None:
+        own = segment_sum(values, *ends(pattern)[0])
+    else:
+        own, values = values.new_ones(diagonal.nnz, *A.dense_shape), _scaled(pattern, values, kind)
+    return (wrap(diagonal, own) - wrap(pattern, values)).coalesce()

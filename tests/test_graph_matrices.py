@@ -1,0 +1,103 @@
+"""`normalize`, `laplacian`, `connected_components` and `keep_largest`."""
+
+import pytest
+import torch
+from support import Kind, Layers, check, dense, make
+
+import sparsa
+from sparsa.graph import laplacian, normalize
+
+SQUARE = {
+    "coalesced": Kind((6, 6), order="sorted"),
+    "repeats": Kind((6, 6), nnz=25),
+    "by_columns": Kind((6, 6), order="columns"),
+    "everything": Kind((2, 6, 6), (2,), (2, 3), nnz=5),
+    "empty": Kind((2, 4, 4), nnz=0),
+    "no_nodes": Kind((0, 0)),
+}
+
+
+def _matrices(A, x):
+    return x.movedim((A.sparse_dim - 2, A.sparse_dim - 1), (-2, -1))
+
+
+def _scaled(M, kind):
+    degrees = M.sum(-1, keepdim=True)
+    scale = (degrees + (degrees == 0)) ** (-1 if kind == "rw" else -0.5) * (degrees != 0)
+    return scale * M if kind == "rw" else scale * M * scale.mT
+
+
+def _compare(kind, function, oracle):
+    """`oracle` takes the dense matrices, the identity, and where they store something."""
+    A = make(SQUARE[kind])
+    A = A.with_values((A.values.abs() + 0.1).requires_grad_())
+    M, stored = _matrices(A, dense(A)), _matrices(A, Layers(A).stored.any(0))
+    results = _matrices(A, dense(function(A))), oracle(M, torch.eye(M.shape[-1], dtype=M.dtype), stored)
+    weights = torch.randn_like(M)
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, A.values, weights)) for x in results))
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+@pytest.mark.parametrize("scaling", ["sym", "rw"])
+@pytest.mark.parametrize("kind", SQUARE)
+def test_normalize(kind, scaling, self_loops):
+    _compare(
+        kind,
+        lambda A: normalize(A, scaling, self_loops=self_loops),
+        lambda M, eye, stored: _scaled(M + self_loops * eye * ~stored, scaling),
+    )
+
+
+@pytest.mark.parametrize("scaling", [None, "sym", "rw"])
+@pytest.mark.parametrize("kind", SQUARE)
+def test_laplacian(kind, scaling):
+    def oracle(M, eye, _):
+        M = M * (1 - eye)
+        return torch.diag_embed(M.sum(-1)) - M if scaling is None else eye - _scaled(M, scaling)
+
+    _compare(kind, lambda A: laplacian(A, scaling), oracle)
+
+
+def test_normalize_and_laplacian_are_pygs():
+    gcn_conv, utils = (pytest.importorskip(f"torch_geometric.{name}") for name in ("nn.conv.gcn_conv", "utils"))
+    A = sparsa.from_coo([[0, 0, 1, 2, 2, 3], [1, 2, 1, 0, 3, 3]], [1.0, 2, 3, 4, 5, 0], (5, 5))
+    edges = gcn_conv.gcn_norm(A.indices, A.values, 5, flow="target_to_source")
+    check(normalize(A, self_loops=True), dense(sparsa.from_coo(*edges, A.shape)))
+    for kind in (None, "sym", "rw"):
+        edges = utils.get_laplacian(A.indices, A.values, kind, num_nodes=5)
+        check(laplacian(A, kind), dense(sparsa.from_coo(*edges, A.shape)))
+
+
+def test_normalize_keeps_the_order_and_memory_follows_the_entries():
+    A = sparsa.from_coo([[10**12, 5, 10**12], [5, 10**12, 7]], [1, 4, 3], (2**62, 2**62))
+    assert normalize(A).pattern is A.pattern and normalize(A).values.tolist() == [0.25, 1, 0]
+    assert normalize(A[:, :9], "rw").values.tolist() == [0.25, 0.75]
+    with pytest.raises(sparsa.ResultTooLargeError):
+        normalize(A, self_loops=True)
+
+
+@pytest.mark.full
+def test_degrees_in_other_types_and_under_transforms():
+    star = sparsa.from_coo([[0] * 4, [0, 1, 2, 3]], torch.full((4,), 40000.0).half(), (4, 4))
+    assert normalize(star, "rw").values.tolist() == [0.25] * 4  # though the degree is no float16
+    check(laplacian(sparsa.from_coo([[0, 0], [1, 1]], [True, True], (2, 2))), [[1.0, -1], [0, 0]])
+    A = make(Kind((3, 5, 5), nnz=30))
+    A = A.with_values(A.values.abs())
+    check(sparsa.vmap(normalize)(A), dense(normalize(A)))
+
+    def run(values):
+        return normalize(A.with_values(values), self_loops=True).values
+
+    torch.testing.assert_close(torch.vmap(run)(A.values[None])[0], run(A.values))
+    leaf = A.values.clone().requires_grad_()
+    assert torch.autograd.gradcheck(run, leaf, check_forward_ad=True) and torch.autograd.gradgradcheck(run, leaf)
+
+
+@pytest.mark.parametrize("function", [normalize, laplacian])
+def test_degree_errors(function):
+    with pytest.raises(ValueError, match="square"):
+        function(sparsa.eye(2, 3))
+    with pytest.raises(ValueError, match="kind must be"):
+        function(sparsa.eye(2), "row")
+    with pytest.raises(TypeError, match="SparseTensor"):
+        function(torch.eye(2))
