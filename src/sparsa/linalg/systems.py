@@ -1,0 +1,103 @@
+"""What every method of solving is given, and what it gives back.
+
+A *method* is a function of `Systems` and `Options` that does the work which depends on the matrices alone, and returns
+a `Solver`. It sees plain tensors only: shapes, broadcasting and derivatives are dealt with above it, once for all.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.entries import wrap
+from sparsa.pattern import Pattern
+from sparsa.primitives import sampled, spmm
+from sparsa.tensor import SparseTensor
+
+ASYMMETRY = 16  # roundings by which an entry may differ from its mirror image, as assembly in another order leaves it
+
+
+class Systems(NamedTuple):
+    """A batch of square matrices. Vectors beside them are `(items, size, columns)`, with the batch flattened.
+
+    Attributes:
+        pattern: `(*batch, size, size)`, coalesced and without blocks.
+        values: `(nnz,)` in float32, float64, complex64 or complex128.
+    """
+
+    pattern: Pattern
+    values: Tensor
+
+    @property
+    def matrix(self) -> SparseTensor:
+        return wrap(self.pattern, self.values)
+
+    @property
+    def size(self) -> int:
+        return self.pattern.grid[-1]
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.pattern.grid[:-2])
+
+    def _where(self, columns: int, transposed: bool) -> tuple:
+        *batch, row, col = range(self.pattern.sparse_dim)
+        rows, cols = self.pattern.key([*batch, row]), self.pattern.key([*batch, col])
+        return self.pattern.raw_coords, *((cols, rows) if transposed else (rows, cols)), (columns, 1, 0, 1, 1)
+
+    def times(self, x: Tensor, adjoint: bool = False) -> Tensor:
+        """`A @ x`, or `A.mH @ x`. Autocast does not lower it."""
+        values = self.values.conj() if adjoint else self.values
+        return spmm(values, x, *self._where(x.shape[-1], adjoint), tuple(x.shape))
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right.mH` at the stored entries."""
+        return sampled(left, right.conj(), *self._where(left.shape[-1], False), (self.pattern.nnz,))
+
+    def asymmetric_item(self) -> int | None:
+        """The first matrix that is not Hermitian to within rounding, if any."""
+        A = self.matrix
+        roots = A.diagonal().abs().sqrt()
+        sizes = A.abs() + A.abs().mT
+        sizes = sizes + sizes.with_values(torch.ones_like(sizes.values)) * roots[..., None] * roots[..., None, :]
+        excess = (A - A.conj().mT).abs() - ASYMMETRY * torch.finfo(A.dtype).eps * sizes
+        found = (excess.values > 0).nonzero()
+        batch = excess.pattern.key(range(A.sparse_dim - 2))
+        return int(excess.pattern.plans.ids(batch)[found[0, 0]]) if len(found) else None
+
+    def require_hermitian(self, method: str) -> None:
+        """Refuse matrices of which `method` would in effect read one triangle."""
+        if (item := self.asymmetric_item()) is not None:
+            kind = "Hermitian" if self.values.is_complex() else "symmetric"
+            raise self.error(item, f'is not {kind}, as "{method}" needs: store both triangles, or use "lu" or "gmres"')
+
+    def error(self, item: int, cause: str) -> RuntimeError:
+        """The error to raise for one of the `items`. `cause` continues "the matrix ..."."""
+        index = tuple(map(int, np.unravel_index(item, self.pattern.grid[:-2])))
+        which = f" of batch item {index[0] if len(index) == 1 else index}" if index else ""
+        return torch.linalg.LinAlgError(f"the matrix{which} {cause}")
+
+
+class Options(NamedTuple):
+    """The settings of `solve`, as the user gave them. A method reads those that apply to it."""
+
+    rtol: float | None = None
+    maxiter: int | None = None
+    preconditioner: object = "jacobi"
+
+
+class Solver(Protocol):
+    """A method that has been set up on some `Systems`. It serves a solve and all of its derivatives."""
+
+    def solve(self, b: Tensor, adjoint: bool = False, x0: Tensor | None = None) -> Tensor:
+        """A new `x` with `A @ x = b`, or `A.mH @ x = b`; or else `Systems.error`.
+
+        `b` and the guess `x0` are contiguous and not empty, with the dtype and device of the values, and must not be
+        written to. A column of `b` that is not finite, as under a loss scaler, gives one that is not, and no error.
+        """
+
+
+class Method(Protocol):
+    def __call__(self, systems: Systems, options: Options) -> Solver: ...
