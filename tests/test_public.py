@@ -19,8 +19,10 @@ METHODS = [name for name in dir(sparsa.SparseTensor) if not name.startswith("_")
 
 def test_public_names():
     expected = """Pattern ResultTooLargeError SparseEfficiencyError SparseEfficiencyWarning SparseTensor attention
-        bilinear_diag block_diag bsddmm bspmm bspspmm cat clear_cache count_stored diag distributed dot_general einsum
-        extract eye from_coo from_csc from_csr from_dense from_jax from_scipy from_torch kron matmul matmul_diag nn
+        bilinear_diag block_diag bsddmm bspmm bspspmm cat clear_cache count_stored diag diags
+        distributed dot_general einsum
+        extract eye from_coo from_csc from_csr from_dense from_jax from_scipy from_torch kron kronsum
+        matmul matmul_diag nn
         outer_sum pool propagate random read sddmm set_cache_budget spmm spspmm spy stack testing unbind vmap write"""
     assert sparsa.__all__ == expected.split()
     assert all(getattr(sparsa, name).__doc__ for name in sparsa.__all__)

@@ -4,7 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sparsa import nn, testing
-from sparsa.create import diag, eye, from_coo, from_csc, from_csr, from_dense, from_jax, from_scipy, from_torch, random
+from sparsa.create import (
+    diag,
+    diags,
+    eye,
+    from_coo,
+    from_csc,
+    from_csr,
+    from_dense,
+    from_jax,
+    from_scipy,
+    from_torch,
+    random,
+)
 from sparsa.errors import ResultTooLargeError, SparseEfficiencyError, SparseEfficiencyWarning
 from sparsa.io import read, write
 from sparsa.kernels.keeping import clear_cache, set_cache_budget
@@ -14,7 +26,7 @@ from sparsa.ops.multiply.attention import attention
 from sparsa.ops.multiply.contraction import dot_general
 from sparsa.ops.multiply.diagonals import bilinear_diag, matmul_diag
 from sparsa.ops.multiply.einsum import einsum
-from sparsa.ops.multiply.kron import kron
+from sparsa.ops.multiply.kron import kron, kronsum
 from sparsa.ops.multiply.products import bspmm, bspspmm, matmul, spspmm
 from sparsa.ops.multiply.sampled import bsddmm, sddmm
 from sparsa.ops.reduce.aggregation import pool, spmm
@@ -31,9 +43,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Pattern", "ResultTooLargeError", "SparseEfficiencyError", "SparseEfficiencyWarning", "SparseTensor", "attention",
-    "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "clear_cache", "count_stored", "diag",
+    "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "clear_cache", "count_stored", "diag", "diags",
     "distributed", "dot_general", "einsum", "extract", "eye", "from_coo", "from_csc", "from_csr", "from_dense",
-    "from_jax", "from_scipy", "from_torch", "kron", "matmul", "matmul_diag", "nn", "outer_sum", "pool", "propagate",
+    "from_jax", "from_scipy", "from_torch", "kron", "kronsum",
+    "matmul", "matmul_diag", "nn", "outer_sum", "pool", "propagate",
     "random", "read", "sddmm", "set_cache_budget", "spmm", "spspmm", "spy", "stack", "testing", "unbind", "vmap",
     "write",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """Turning what callers pass into checked shapes, dimensions and tensors."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,12 +58,12 @@ def as_indices(indices: Any, name: str) -> Tensor:
     return indices.long()
 
 
-def _holds_tensors(data: object) -> bool:
+def holds_tensors(data: object) -> bool:
     """Whether lists hold a tensor that `torch.as_tensor` would read number by number, and cut off from its gradient."""
     if not (isinstance(data, (list, tuple)) and data):
         return isinstance(data, (Tensor, Sparse))
     if isinstance(data[0], (list, tuple)):
-        return any(map(_holds_tensors, data))
+        return any(map(holds_tensors, data))
     return any(issubclass(kind, (Tensor, Sparse)) for kind in set(map(type, data)))
 
 
@@ -81,7 +81,7 @@ def as_tensor(data: Any, name: str) -> Tensor:
         return data
     if isinstance(data, Sparse):
         return data.to_dense()
-    if isinstance(data, (list, tuple)) and data and (isinstance(data[0], Tensor) or _holds_tensors(data)):
+    if isinstance(data, (list, tuple)) and data and (isinstance(data[0], Tensor) or holds_tensors(data)):
         rows = [as_tensor(row, name) for row in data]
         if any(row.dtype in (torch.float64, torch.complex128) for row in rows):  # then no Python float may be rounded
             rows = [
@@ -140,3 +140,8 @@ def broadcast(*shapes: Any) -> tuple[int, ...]:
                 listed = " and ".join(str(tuple(shape)) for shape in shapes)
                 raise ValueError(f"shapes {listed} do not broadcast: {result[dim]} != {shape[dim]} in dimension {dim}")
     return tuple(result)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether a tensor of `shape` can be expanded to `target`."""
+    return len(shape) <= len(target) and all([have in (1, want) for have, want in zip(shape[::-1], target[::-1])])

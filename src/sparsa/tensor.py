@@ -19,7 +19,7 @@ from sparsa.ops.multiply import products
 from sparsa.ops.operation import TORCH_FUNCTIONS
 from sparsa.ops.reduce import reductions
 from sparsa.ops.reduce.softmax import softmax
-from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, triangles
+from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, matrices, triangles
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
@@ -110,6 +110,8 @@ class SparseTensor(Entries):
     diagonal = triangles.diagonal
     tril = triangles.tril
     triu = triangles.triu
+    with_diagonal = matrices.with_diagonal
+    is_symmetric = matrices.is_symmetric
 
     add, sub, mul, div, pow = binary.add, binary.sub, binary.mul, binary.div, binary.pow
     maximum, minimum = binary.maximum, binary.minimum
@@ -174,6 +176,11 @@ class SparseTensor(Entries):
     def mT(self) -> SparseTensor:
         """`T`."""
         return dimensions.matrix_transpose(self)
+
+    @property
+    def mH(self) -> SparseTensor:
+        """The conjugate of `T`."""
+        return _each["conj"](dimensions.matrix_transpose(self))
 
     @property
     def real(self) -> SparseTensor:

@@ -1,4 +1,4 @@
-"""Diagonal and random tensors."""
+"""Random tensors."""
 
 import math
 from collections.abc import Sequence
@@ -7,64 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.arguments import Blocksize, as_blocksize, as_shape, as_tensor
+from sparsa.arguments import Blocksize, as_blocksize, as_shape
 from sparsa.kernels.memory import require_room
 from sparsa.ops.operation import operation
-from sparsa.ops.shape.triangles import diagonal_pattern
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives.indices import ranked, unravel
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import require_data, structural
-
-
-def diag(values: Any, shape: Sequence[int] | None = None, *, dense_dim: int = 0) -> SparseTensor:
-    """A diagonal matrix for each vector: `out[..., i, i] = values[..., i]`.
-
-    Args:
-        values: `(*batch, length, *dense_shape)`, dense or sparse.
-        shape: The two matrix sizes, or the whole shape, to make it rectangular. The smaller must be `length`.
-        dense_dim: The length of `dense_shape`.
-
-    Examples:
-        >>> sparsa.diag([1.0, 2], (2, 3)).to_dense().tolist()
-        [[1.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
-    """
-    values = as_tensor(values, "values")
-    if not 0 <= dense_dim < values.ndim:
-        raise ValueError(
-            f"values of shape {tuple(values.shape)} need a dimension for the diagonal, besides {dense_dim} dense ones"
-        )
-    split = values.ndim - dense_dim
-    (*batch, length), dense_shape = values.shape[:split], values.shape[split:]
-    sizes = (length, length) if shape is None else as_shape(shape)
-    matrix = sizes if len(sizes) == 2 else sizes[len(batch) : len(batch) + 2]
-    if (
-        len(matrix) != 2
-        or min(matrix) != length
-        or sizes not in (matrix, (*batch, *matrix), (*batch, *matrix, *dense_shape))
-    ):
-        raise ValueError(f"values of shape {tuple(values.shape)} are not the diagonal of a tensor of shape {sizes}")
-    return SparseTensor(diagonal_pattern((*batch, *matrix), values), values.flatten(0, split - 1))
-
-
-@operation()
-def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, device: Any = None) -> SparseTensor:
-    """The `n × m` identity matrix; square by default.
-
-    Args:
-        n: The number of rows.
-        m: The number of columns.
-        dtype: By default, torch's.
-        device: By default, torch's.
-
-    Examples:
-        >>> sparsa.eye(2, 3).to_dense().tolist()
-        [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
-    """
-    shape = as_shape((n, n if m is None else m))
-    if not torch.compiler.is_compiling():
-        require_room(f"an identity of shape {shape}", 12 * min(shape), torch.device(device or "cpu"))
-    return diag(torch.ones(min(shape), dtype=dtype, device=device), shape)
 
 
 @structural

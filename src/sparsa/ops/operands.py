@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsa.entries import VALUE_DTYPES, Entries, wrap
+from sparsa.arguments import as_tensor, holds_tensors
+from sparsa.entries import VALUE_DTYPES, Entries, check_device, wrap
 from sparsa.errors import SparseEfficiencyError
 from sparsa.kernels.memory import require_room
 from sparsa.ops.convert.storage import without_repeats
@@ -53,6 +55,23 @@ def cast(operand: Operand, dtype: torch.dtype) -> Operand:
         return operand.to(dtype)
     merged = operand if _keeps_sums(operand.dtype, dtype) else without_repeats(operand)
     return wrap(merged.pattern, merged.values.to(dtype))
+
+
+def is_zero(operand: object) -> bool:
+    """Whether `operand` is the number 0, rather than another number or a tensor."""
+    return isinstance(operand, numbers.Number) and operand == 0
+
+
+def as_values_of(A: SparseTensor, data: object) -> Tensor:
+    """Numbers, or a tensor, as a dense tensor of the type of `A` and on its device."""
+    given = as_tensor(data, "the value")
+    if given.is_complex() and not A.dtype.is_complex:
+        raise TypeError(f"a complex value cannot be stored as {A.dtype}: convert the tensor with .to() first")
+    if not (hasattr(data, "dtype") or holds_tensors(data)):  # Python's floats must not pass through the default type
+        given = torch.tensor(data, dtype=A.dtype)
+    if isinstance(data, (Tensor, Entries)) and given.ndim:
+        check_device(A.device, given.device)
+    return given.to(A.device, A.dtype, non_blocking=given.is_cpu)
 
 
 def promoted(*operands: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The Kronecker product."""
+"""The Kronecker product and sum."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from sparsa.arguments import as_shape, broadcast
 from sparsa.entries import check_matrix, check_sparse, wrap
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.plans import plans_of, take
+from sparsa.ops.arithmetic.binary import add
 from sparsa.ops.convert.storage import coalesce, unblocked
 from sparsa.ops.mapping import broadcasting
 from sparsa.ops.operands import promoted
 from sparsa.ops.operation import operation
-from sparsa.ops.shape.dimensions import expand
+from sparsa.ops.shape.dimensions import expand, with_shapes
+from sparsa.ops.shape.triangles import diagonal_pattern
 from sparsa.ops.structure import occupied
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
@@ -78,3 +80,32 @@ def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     pattern, from_a, from_b = A.pattern.derive(_pairs, others=[B.pattern])
     a, b = (X.values[(slice(None),) + (None,) * (len(dense) - X.dense_dim)] for X in (A, B))
     return wrap(pattern, gather(a, *from_a) * gather(b, *from_b))
+
+
+def _identity_like(A: SparseTensor) -> SparseTensor:
+    check_matrix(A, "kronsum")
+    rows, cols = A.pattern.shape[-2:]
+    if rows != cols:
+        raise ValueError(f"kronsum needs square matrices, not shape {tuple(A.shape)}")
+    return wrap(diagonal_pattern((rows, cols), A.values), torch.ones(rows, dtype=A.dtype, device=A.device))
+
+
+@operation(broadcasting(2, 2))
+@untraced
+def kronsum(A: SparseTensor, B: SparseTensor) -> SparseTensor:
+    """The Kronecker sum `kron(eye(M), A) + kron(B, eye(N))`, coalesced, as SciPy's.
+
+    Args:
+        A: `(..., N, N)`.
+        B: `(..., M, M)`. Batch and dense dimensions broadcast.
+
+    Examples:
+        >>> sparsa.kronsum(sparsa.diag([1.0, 2]), sparsa.diag([10.0, 20])).values.tolist()
+        [11.0, 12.0, 21.0, 22.0]
+    """
+    check_sparse(A, B)
+    dense = broadcast(A.dense_shape, B.dense_shape)
+    A, B = (
+        with_shapes(X, X.pattern.shape, (*[1] * (len(dense) - X.dense_dim), *X.dense_shape)) for X in promoted(A, B)
+    )
+    return add(kron(_identity_like(B), A), kron(B, _identity_like(A)))

@@ -84,6 +84,15 @@ def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | N
     )
 
 
+def _end_to_end(a: Pattern, b: Pattern) -> Pattern:
+    return _joined([a, b], [])
+
+
+def appended(A: SparseTensor, B: SparseTensor) -> SparseTensor:
+    """The entries of `A`, and then those of `B`, which is alike."""
+    return wrap(A.pattern.derive(_end_to_end, others=[B.pattern]), torch.cat([A.values, B.values]))
+
+
 def _map_cat(axis: Axis, call: Callable, items: Sequence[Any], dim: int = 0) -> Any:
     return call([axis.whole_of(item) for item in items], shifted_dim(dim, items[0].ndim))
 

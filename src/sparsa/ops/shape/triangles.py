@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,18 +13,23 @@ from torch.compiler import is_dynamo_compiling
 
 from sparsa.entries import check_matrix, wrap
 from sparsa.kernels.keeping import cache
-from sparsa.kernels.memory import index_dtype
+from sparsa.kernels.memory import empty, index_dtype
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.mapping import on_matrix
 from sparsa.ops.operation import operation
 from sparsa.ops.structure import selected
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.primitives.indices import IndexMap, arange, true_positions, unravel
+from sparsa.primitives.indices import IndexMap, arange, index_map, sorted_columns, true_positions, unravel
 from sparsa.torch_internals import has_no_data, require_data, structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
+
+
+def diagonal_length(rows: int, cols: int, offset: int) -> int:
+    """The number of elements `(i, i + offset)` in a matrix."""
+    return max(min(rows + min(offset, 0), cols - max(offset, 0)), 0)
 
 
 def _band(pattern: Pattern, compare: Callable, offset: int) -> tuple[Pattern, IndexMap]:
@@ -36,10 +41,9 @@ def _band(pattern: Pattern, compare: Callable, offset: int) -> tuple[Pattern, In
 def _main_line(pattern: Pattern, offset: int) -> tuple[Pattern, IndexMap]:
     band, positions = _band(pattern, operator.eq, offset)
     *batch, rows, cols = pattern.grid
-    length = max(min(rows + min(offset, 0), cols - max(offset, 0)), 0)
     return trusted_pattern(
         band.columns([*range(len(batch)), -2 if offset >= 0 else -1]),
-        (*batch, length),
+        (*batch, diagonal_length(rows, cols, offset)),
         increasing=band.is_coalesced or None,
     ), positions
 
@@ -97,24 +101,51 @@ def diagonal(A: SparseTensor, offset: int = 0) -> SparseTensor:
     return _part(A, "diagonal", _main_line, operator.index(offset))
 
 
-def _diagonal(shape: tuple[int, ...], device: torch.device) -> Pattern:
-    sizes = (*shape[:-2], min(shape[-2:]))
-    coords = unravel(arange(math.prod(sizes), torch.empty(0, device=device)), sizes)
-    pattern = trusted_pattern(torch.cat([coords, coords[-1:]]), shape, increasing=True)
-    pattern.plans.fact("diagonal", lambda: True)
-    return pattern
+def off_diagonal(A: SparseTensor, offset: int) -> SparseTensor:
+    """The entries that are not on a diagonal."""
+    return _part(A, "with_diagonal", _band, operator.ne, offset)
+
+
+def _diagonals(
+    shape: tuple[int, ...], offsets: tuple[int, ...], device: torch.device
+) -> tuple[Pattern, IndexMap | None]:
+    """The sorted pattern, and where its entries are among those of each matrix's diagonals laid end to end."""
+    *batch, rows, cols = shape
+    lengths, items = [diagonal_length(rows, cols, offset) for offset in offsets], math.prod(batch)
+    like = torch.empty(0, dtype=index_dtype(max(shape)), device=device)
+    coords = empty((len(shape), items, sum(lengths)), like)
+    if coords.numel():
+        coords[:-2] = unravel(arange(items, like), batch)[:, :, None]
+        for line, offset in zip(coords[-2:].split(lengths, 2), offsets):
+            line[0] = line[1] = arange(line.shape[2], like)
+            line[int(offset > 0)] += abs(offset) if line.numel() else 0
+    coords, order = coords.flatten(1), None
+    if len(offsets) > 1 and coords.numel():
+        coords, order, _ = sorted_columns(coords, shape)
+    pattern = trusted_pattern(coords, shape, increasing=True)
+    if offsets == (0,):
+        pattern.plans.fact("diagonal", lambda: True)
+    return pattern, None if order is None else index_map(order, pattern.nnz, distinct=True)
 
 
 @structural
-def _kept_diagonal(shape: tuple[int, ...], device: torch.device) -> Pattern:
-    return cache.get((), (_diagonal, shape, device, index_dtype(max(shape))), _diagonal, shape, device)
+def _kept_diagonals(*arguments: Any) -> tuple[Pattern, IndexMap | None]:
+    return cache.get((), (_diagonals, *arguments, index_dtype(max(arguments[0]))), _diagonals, *arguments)
+
+
+@untraced
+def on_diagonals(shape: tuple[int, ...], offsets: tuple[int, ...], values: Tensor) -> SparseTensor:
+    """The coalesced tensor of a sparse `shape`, from `(*batch, total, *dense_shape)`: its diagonals end to end."""
+    pattern, order = _kept_diagonals(shape, offsets, values.device)
+    values = values.flatten(0, len(shape) - 2)
+    return wrap(pattern, values if order is None else gather(values, *order))
 
 
 def diagonal_pattern(shape: tuple[int, ...], like: Tensor) -> Pattern:
     """The main diagonal of each matrix of `shape`, on the device of `like`."""
     is_traced = is_dynamo_compiling() or not all(type(size) is int for size in shape)
     if not is_traced and (torch.compiler.is_exporting() or not has_no_data(like)):
-        return _kept_diagonal(shape, like.device)
+        return _kept_diagonals(shape, (0,), like.device)[0]
     lines = [torch.arange(size, device=like.device) for size in (*shape[:-2], torch.sym_min(*shape[-2:]))]
     coords = torch.stack(torch.meshgrid(*lines, indexing="ij")).flatten(1)
     pattern = Pattern(torch.cat([coords, coords[-1:]]), shape)

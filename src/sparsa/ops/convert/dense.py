@@ -1,7 +1,10 @@
 """Sparse tensors from dense ones."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -13,8 +16,10 @@ from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import contiguous, gather
 from sparsa.primitives.indices import nonzero
-from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, unwrapped
+
+if TYPE_CHECKING:
+    from sparsa.tensor import SparseTensor
 
 
 @structural
