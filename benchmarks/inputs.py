@@ -68,6 +68,11 @@ def _named(name: str | Path) -> scipy.sparse.csr_array:
     return GENERATED[name][1]() if isinstance(name, str) else _load(name)
 
 
+def real_or_generated(name: str, nodes: int, edges: int) -> scipy.sparse.csr_array:
+    """A file of the suite or, without it, a power-law graph of about its size."""
+    return _load(DATA / name) if DATA else power_law(nodes, edges)
+
+
 def suite(*folders: str, largest: float = 5e6) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
     """CSR matrices with random float32 values, of up to `largest` entries."""
     largest = min(largest, LARGEST)
