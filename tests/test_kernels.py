@@ -358,6 +358,25 @@ def test_reductions_over_sorted_rows_of_single_numbers(dtype):
     assert poisoned.amax(1).isnan().tolist() == [row == 4 for row in range(40)]
 
 
+@_tiered("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_extremes_over_scattered_single_numbers(dtype):
+    x = (torch.rand(3000, 60) + 1).to(dtype) * torch.tensor([1, -1, 0]).repeat(20)
+    x[::7, 30:], x[5, 0], x[:, 1], x[9, 33] = 0, math.nan, -math.inf, math.inf
+    A = sparsa.from_dense(x)
+    for name in ("amax", "amin"):
+        torch.testing.assert_close(getattr(A, name)(0), getattr(x, name)(0), rtol=0, atol=0, equal_nan=True)
+        stored = x.new_zeros(60).scatter_reduce(0, A.indices[1], A.values, name, include_self=False)
+        torch.testing.assert_close(A.reduce(name, 0), stored, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 2**24 + 1, 2**25 + 1), (2**31 - 1, 2**31 + 11)])
+def test_the_largest_positions_unravel_exactly(shape):
+    count = math.prod(shape)
+    ids = torch.tensor([0, shape[-1] - 1, shape[-1], count - shape[-1] - 1, count - shape[-1], count - 1])
+    indices = sparsa.from_coo(ids[None], shape=(count,)).reshape(shape).indices
+    assert torch.equal(indices, torch.stack(torch.unravel_index(ids, shape)))
+
+
 @_tiered("shape", [(2**25, 2**25), (3, 5), (1, 2**40), (2**31, 2**31), (2**40, 2**40)])
 def test_sorting_keys_of_any_width(shape):
     indices = torch.stack([torch.randint(size, (30_000,)) for size in shape]).repeat(1, 2)[:, :50_000]

@@ -70,38 +70,3 @@ class Matrix(NamedTuple):
 
     rows: Callable[[], Rows]
     cols: Callable[[], Rows]
-
-
-class Pieces(NamedTuple):
-    """Rows cut to a bounded length, so that sums stay accurate and spread over threads.
-
-    A piece with `targets[p] >= 0` is that whole row of the result. Any other is row `~targets[p]` of a scratch
-    array, which `rest` sums onto the result in turn.
-    """
-
-    rows: Rows
-    targets: Tensor | None
-    rest: Pieces | None = None
-    parents: Tensor | None = None  # the row of the result that each scratch row belongs to
-    owners: Tensor | None = None  # the row that each piece was cut from
-
-
-def cut(rows: Rows, limit: int, targets: Tensor | None = None) -> Pieces:
-    """Cut each row that is longer than `limit` into pieces of that length."""
-    if rows.nnz <= limit or rows.longest <= limit:
-        return Pieces(rows.with_cols(rows.cols, rows.col_count), targets)  # a copy, as `rows` may keep this
-    indptr = rows.indptr
-    parts = ((rows.lengths.long() + limit - 1) // limit).clamp_(min=1)
-    owner = torch.repeat_interleave(parts)
-    rank = torch.arange(len(owner), device=indptr.device) - (parts.cumsum(0) - parts)[owner]
-    starts = torch.cat([indptr[owner] + rank * limit, indptr[-1:]]).to(indptr.dtype)
-    is_part = parts[owner] > 1
-    final = torch.arange(rows.count, device=indptr.device) if targets is None else targets
-    where = torch.where(is_part, -is_part.cumsum(0), final[owner])
-    long_rows = (parts > 1).nonzero()[:, 0]
-    ends = torch.cat([parts.new_zeros(1), parts[long_rows].cumsum(0)]).to(indptr.dtype)
-    scratch = Rows(ends, None, None, int(ends[-1]), int(ends[-1]))
-    rest = cut(scratch, limit, final[long_rows])
-    return Pieces(
-        Rows(starts, rows.order, rows.cols, rows.nnz, rows.col_count), where, rest, final[owner[is_part]], owner
-    )

@@ -84,6 +84,10 @@ def _may_be_full(plans: Plans, key: Key, full: int) -> bool:
 def segment_extreme(values: Tensor, coords: Tensor, key: Key, is_max: bool, full: int) -> Run:
     """The greatest or least value of each group, or 0 for an empty one. One of under `full` entries holds a 0 too."""
     width, kernels, plans, dtype = _width(values, coords), product_kernels(values), plans_of(coords), values.dtype
+    (nnz, *inner), count = values.shape, key[-1]
+    is_scattered = width == 1 and 0 < count <= nnz and values.is_floating_point() and plans.ordering(key) == UNSORTED
+    if is_scattered and (launch := kernels.extreme_by_id(plans.ids(key), count, is_max, full, dtype)):
+        return returning(launch, allocator((count, *inner), values), values)
     of_stored = _reduce(
         values, plans, key, lambda rows: kernels.extreme(rows, width, is_max, Types(None, dtype, dtype))
     )

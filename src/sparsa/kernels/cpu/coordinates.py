@@ -1,5 +1,6 @@
 """Single passes over coordinates: checking them, and numbering them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -98,13 +99,15 @@ def linear(coords: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor
     return out
 
 
-def _unravel(task: int, tasks: int, nnz: int, ids: Any, dims: int, sizes: Any, out: Any) -> None:
-    first, last = share(task, tasks, nnz)
+def _unravel(task: int, tasks: int, ids: Any, sizes: Any, fits_float: int, out: Columns) -> None:
+    """Floats divide several at a time, and exactly if they hold the ids."""
+    first, last = share(task, tasks, out.nnz)
     for entry in range(first, last):
         rest = ids[entry]
-        for dim in range(dims - 1, 0, -1):
-            rest, out[dim * nnz + entry] = divmod(rest, sizes[dim])
-        out[entry] = rest
+        for dim in range(out.dims - 1, 0, -1):
+            above = int(rest / sizes[dim]) if fits_float else rest // sizes[dim]
+            rest, out.data[dim * out.nnz + entry] = above, rest - above * sizes[dim]
+        out.data[entry] = rest
 
 
 _unravel_kernel = Kernel(_unravel)
@@ -113,7 +116,7 @@ _unravel_kernel = Kernel(_unravel)
 def unravel(ids: Tensor, sizes: Sequence[int], out: Tensor) -> None:
     """The coordinates in a grid of `sizes` of the row-major positions `ids`."""
     tasks = task_count(out.numel())
-    _unravel_kernel(tasks, tasks, ids.shape[0], ids, Static(len(sizes)), words(sizes), out)
+    _unravel_kernel(tasks, tasks, ids, words(sizes), Static(int(math.prod(sizes) < 2**52)), columns(out))
 
 
 @helper

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from sparsa.kernels.compressed import Pieces, Rows, cut
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.pieces import Pieces, cut
 from sparsa.kernels.cpu.pointers import prefetch, stack_zeros, through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, share_rows, words
 from sparsa.kernels.cpu.simd import load, size

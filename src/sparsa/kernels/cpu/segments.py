@@ -1,69 +1,20 @@
-"""Sums, extremes and softmax over groups of entries."""
+"""Extremes and softmax over groups of entries."""
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu import runs
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.pointers import advance, through
-from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share, share_rows, task_count
+from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, read_by, schedule
 from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.spmm import Terms
 from sparsa.kernels.cpu.tiles import Tiling, locate, tiling
-from sparsa.kernels.memory import accumulator, allocator
+from sparsa.kernels.memory import accumulator
 from sparsa.kernels.records import Launch, Types
-
-
-def _scatter_add(part: int, parts: int, nnz: int, ids: Any, count: int, values: Any, sums: Any) -> None:
-    first, last = share(part, parts, nnz)
-    mine = sums + part * count
-    for row in range(count):
-        mine[row] = 0
-    for entry in range(first, last):
-        mine[ids[entry]] += values[entry]
-
-
-def _add_parts(_: int, count: int, parts: int, sums: Any, out: Any) -> None:
-    for part in range(1, parts):
-        for row in range(count):
-            sums[row] += sums[part * count + row]
-    for row in range(count):
-        out[row] = sums[row]
-
-
-def _sum_sorted(task: int, tasks: int, nnz: int, ids: Any, count: int, values: Any, out: Any) -> None:
-    first, last = share(task, tasks, count)
-    for row in range(first, last):
-        out[row] = 0
-    total, previous = 0.0, -1
-    for entry in range(lower_bound(ids, nnz, first), lower_bound(ids, nnz, last)):
-        total, previous = values[entry] + (total if ids[entry] == previous else 0.0), ids[entry]
-        out[previous] = total
-
-
-_scatter_kernel, _parts_kernel, _sorted_kernel = Kernel(_scatter_add), Kernel(_add_parts), Kernel(_sum_sorted)
-
-
-def sum_by_id(ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype) -> Launch:
-    """`out[i] = Σ values[e]` where `ids[e] == i`, in double precision. Sorted ids should come in ones and twos."""
-    nnz = ids.shape[0]
-    if is_sorted:
-        return _sorted_kernel.bind(tasks := task_count(2 * nnz), tasks, nnz, ids, count, dtype, dtype)
-    parts = 1 << min(task_count(nnz), nnz // (4 * count) + 1, 8).bit_length() - 1  # never the thread count
-    scatter = _scatter_kernel.bind(parts, parts, nnz, ids, count, dtype, torch.float64)
-    add_parts = _parts_kernel.bind(1, count, parts, torch.float64, dtype)
-    scratch = allocator((parts, count), ids, torch.float64)
-
-    def launch(values: Tensor, out: Tensor) -> None:
-        scatter(values, sums := scratch())
-        add_parts(sums, out)
-
-    return launch
 
 
 @helper

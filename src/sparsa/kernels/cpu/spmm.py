@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsa.kernels.compressed import Pieces, Rows
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.pieces import Pieces
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runs import sum_run
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed

@@ -13,6 +13,7 @@ from sparsa.kernels.reference import (
     copy_pointers,
     count_nonzero,
     expand_ranges,
+    extreme_by_id,
     fill_ranges,
     group,
     interleaves,

@@ -4,6 +4,7 @@ from sparsa.kernels.reference.numeric import (
     block_sampled,
     block_spmm,
     extreme,
+    extreme_by_id,
     interleaves,
     sampled,
     softmax,

@@ -87,6 +87,11 @@ def sum_by_id(ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype) -> L
     return None
 
 
+def extreme_by_id(ids: Tensor, count: int, is_max: bool, full: int, dtype: torch.dtype) -> Launch | None:
+    """Likewise for the greatest or least. With no values, or under `full` of them, 0 is among them."""
+    return None
+
+
 def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
     """The softmax of each row's scores, for each channel, from `(scores, out)`. `out` has the accumulator type."""
 

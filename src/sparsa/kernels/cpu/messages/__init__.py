@@ -11,9 +11,10 @@ import torch
 from llvmlite import binding
 from torch import Tensor
 
-from sparsa.kernels.compressed import Pieces, Rows, cut
+from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu import native
 from sparsa.kernels.cpu.messages.loops import SYMBOL, Signature, module_of
+from sparsa.kernels.cpu.pieces import Pieces, cut
 from sparsa.kernels.cpu.threads import run_on_threads, thread_count
 from sparsa.kernels.memory import empty
 from sparsa.kernels.messages.expression import ROW, SHARED, Program
