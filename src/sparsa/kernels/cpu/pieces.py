@@ -37,7 +37,8 @@ class _Cuts(NamedTuple):
 def _count(_: int, indptr: Any, count: int, limit: int, found: Any) -> None:
     """The rows that are too long, and their pieces."""
     for row in range(count):
-        if (length := indptr[row + 1] - indptr[row]) > limit:
+        length = indptr[row + 1] - indptr[row]
+        if length > limit:
             found[0] += 1
             found[1] += (length + limit - 1) // limit
 
