@@ -6,6 +6,7 @@ nav:
   - PyG: pyg.md
   - Messages: messages.md
   - Modules: modules.md
+  - Pruned models: pruning.md
   - Files: files.md
   - GPUs: gpu.md
   - Many devices: distributed.md

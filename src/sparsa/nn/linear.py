@@ -1,7 +1,7 @@
 """A linear layer with sparse weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from sparsa.nn.parameter import SparseParameter, all_or_nothing, state_after_loa
 from sparsa.nn.state import Refused
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
+from sparsa.torch_internals.surgery import drop_hook
 
 
 def _initial_weight(pattern: Pattern) -> tuple[SparseTensor, float]:
@@ -18,6 +19,14 @@ def _initial_weight(pattern: Pattern) -> tuple[SparseTensor, float]:
     values = torch.empty(pattern.nnz, *(pattern.blocksize or ()), device=pattern.device)
     bound = max(values.numel() / max(pattern.shape[0], 1), 1) ** -0.5
     return SparseTensor(pattern, values.uniform_(-bound, bound)), bound
+
+
+class Origin(NamedTuple):
+    """The dense layer that a sparse one stands for."""
+
+    kind: type[torch.nn.Module] = torch.nn.Linear
+    is_transposed: bool = False  # the weight is `(in_features, out_features)`, as in Hugging Face's `Conv1D`
+    is_weight_first: bool = True  # among its parameters
 
 
 class SparseLinear(torch.nn.Module):
@@ -34,6 +43,9 @@ class SparseLinear(torch.nn.Module):
         >>> layer(torch.tensor([1.0, 10.0])).tolist()
         [1.0, 32.0]
     """
+
+    bias: Tensor | None
+    origin = Origin()  # for layers that were pickled without one
 
     def __init__(
         self,
@@ -64,9 +76,12 @@ class SparseLinear(torch.nn.Module):
         )
         blocksize = blocksize or weight.blocksize
         mask = weight.with_values(is_trained).with_blocksize(blocksize).values if blocksize else None
-        self.weight = SparseParameter(weight.with_blocksize(blocksize), mask=mask)
-        self.bias = None if offsets is None else torch.nn.Parameter(offsets.detach().clone())
-        self.out_features, self.in_features = weight.shape
+        self.register_parameter("bias", None if offsets is None else torch.nn.Parameter(offsets.detach().clone()))
+        self._take(SparseParameter(weight.with_blocksize(blocksize), mask=mask), Origin())
+
+    def _take(self, weight: SparseParameter, origin: Origin) -> None:
+        self.weight, self.origin, shape = weight, origin, weight.pattern.shape
+        self.out_features, self.in_features = reversed(shape) if origin.is_transposed else shape
         self.register_load_state_dict_pre_hook(_make_room)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,7 +89,8 @@ class SparseLinear(torch.nn.Module):
         if x.is_nested and x.layout == torch.strided:  # as `TransformerEncoder` passes a padded batch
             items = x.unbind()
             return torch.nested.as_nested_tensor(self.forward(torch.cat(items)).split([len(item) for item in items]))
-        return torch.nn.functional.linear(x, self.weight(), self.bias)
+        weight = self.weight()
+        return torch.nn.functional.linear(x, weight.T if self.origin.is_transposed else weight, self.bias)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -85,6 +101,26 @@ class SparseLinear(torch.nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
+def become_sparse(layer: torch.nn.Module, weight: SparseParameter, origin: Origin) -> None:
+    """Turn a dense layer that has given up its weight into a `SparseLinear`."""
+    layer.__class__ = SparseLinear
+    cast(SparseLinear, layer)._take(weight.train(layer.training), origin)
+
+
+def become_dense(layer: SparseLinear, weight: torch.nn.Parameter) -> None:
+    """The way back."""
+    origin, others = vars(layer).pop("origin", Origin()), dict(layer.named_parameters(recurse=False))
+    drop_hook(layer, _make_room)
+    del layer.weight
+    if origin.is_transposed:
+        del layer.in_features, layer.out_features
+    layer.__class__ = origin.kind
+    layer.register_parameter("weight", weight)
+    for name, parameter in others.items() if origin.is_weight_first else ():  # an optimizer's state goes by this order
+        delattr(layer, name)
+        layer.register_parameter(name, parameter)
+
+
 def _make_room(module: SparseLinear, state: dict[str, Any], prefix: str, *reports: Any) -> None:
     """Check the weight and the bias together, before either is loaded."""
     if prefix + "mask" in state:  # version 1
@@ -92,7 +128,9 @@ def _make_room(module: SparseLinear, state: dict[str, Any], prefix: str, *report
     with all_or_nothing(module, state, prefix, errors=reports[-1]):
         signed, values, _ = state_after_loading(module.weight, state, prefix + "weight.")
         shape = (*signed.pattern.shape, *values.shape[3 if signed.pattern.blocksize else 1 :])
-        _check_size("weight", shape, (module.out_features, module.in_features))
+        _check_size(
+            "weight", shape, (module.out_features, module.in_features)[:: -1 if module.origin.is_transposed else 1]
+        )
         if module.bias is not None:
             bias = state.get(prefix + "bias", module.bias)
             if not isinstance(bias, Tensor):

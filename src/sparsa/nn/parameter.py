@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsa.entries import check_dense, check_sparse
+from sparsa.entries import check_dense, check_sparse, pattern_of
 from sparsa.nn.checksum import Signed
+from sparsa.nn.rewiring import carry_state, check_optimizer, moves_between
 from sparsa.nn.state import KEYS, Refused, State, checked_state, header_of, positions_of
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
@@ -105,6 +106,42 @@ class SparseParameter(torch.nn.Module):
     def forward(self) -> SparseTensor:
         """The tensor. Unless there is a mask, its values are `values` itself."""
         return SparseTensor(self.pattern, self.values if self.mask is None else self.values * (self.mask != 0))
+
+    @structural
+    @torch.no_grad()
+    def rewire(self, pattern: Pattern | SparseTensor, optimizer: torch.optim.Optimizer | None = None) -> Self:
+        """Move to another pattern. Entries that stay keep their values and gradients, and new ones start at zero.
+
+        `values` stays the same parameter, in the order of the new pattern. A position that loses some of its repeats
+        keeps their sum.
+
+        Args:
+            pattern: Of the same shape and block size. Of a tensor, only the pattern counts.
+            optimizer: Its state for each entry moves likewise, and the rest stays. L-BFGS forgets its history.
+
+        Examples:
+            >>> weight = sparsa.nn.SparseParameter(sparsa.diag([2.0, 3]))
+            >>> weight.rewire(sparsa.Pattern([[0, 1], [1, 1]]))().to_dense().tolist()
+            [[0.0, 0.0], [0.0, 3.0]]
+        """
+        old, values, new = self.pattern, self.values, pattern_of(pattern)
+        if (new.shape, new.blocksize) != (old.shape, old.blocksize):
+            raise ValueError(f"cannot rewire {old} to {new}: the shape and the block size must stay")
+        if optimizer is not None:
+            check_optimizer(optimizer, values)
+        signed = Signed(new).to(old.device)
+        moves = moves_between(old, signed.pattern)
+        moved, grad = moves.carry_sums(self().values), None if values.grad is None else moves.carry(values.grad)
+        mask = None if self.mask is None else _as_buffer(moves.carry_sums(self.mask, fill=1))
+        if optimizer is not None:
+            carry_state(optimizer, values, moves)
+        values.grad = None
+        _take_shape(values, moved.shape)
+        values.data = moved  # not a write: a state dict that was taken earlier keeps the values of its own pattern
+        torch.autograd.graph.increment_version(values)
+        values.grad, self.mask = grad, mask
+        self._hold(signed)
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         signed = self._current()
