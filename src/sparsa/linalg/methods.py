@@ -1,9 +1,14 @@
 """The methods by name."""
 
+from sparsa.linalg.iterative import bicgstab, cg, gmres, minres
 from sparsa.linalg.lu import lu
 from sparsa.linalg.systems import Method
 
 METHODS: dict[str, Method] = {
     "auto": lu,
     "lu": lu,
+    "cg": cg,
+    "minres": minres,
+    "bicgstab": bicgstab,
+    "gmres": gmres,
 }
