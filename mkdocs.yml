@@ -7,6 +7,7 @@ nav:
   - Messages: messages.md
   - Modules: modules.md
   - Pruned models: pruning.md
+  - Graph matching: matching.md
   - Files: files.md
   - GPUs: gpu.md
   - Many devices: distributed.md

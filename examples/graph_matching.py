@@ -2,13 +2,18 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from matching_solvers import affinity, assignments, delaunay_edges, rrwm, spectral, triangulate
+from scipy.spatial import Delaunay
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import trange
+
+import sparsa
+from sparsa.matching import affinity, hungarian, ipfp, rrwm, spectral
 
 
 class Pair(NamedTuple):
@@ -48,20 +53,31 @@ class LearnedAffinity(nn.Module):
         return (-((first - second + self.offset) / self.log_width.exp()).square()).exp()
 
 
-def solve(pairs: list[Pair], solver: Callable, edge_affinity: Callable = similar_lengths) -> tuple[Tensor, Tensor]:
-    """The scores `(batch, n1, n2)`, and which of them are not padding."""
-    first, second = triangulate([pair.first for pair in pairs]), triangulate([pair.second for pair in pairs])
-    is_pair = first.is_node[:, :, None] & second.is_node[:, None]
-    K = affinity(
-        first, second, torch.zeros(is_pair.shape), edge_affinity(first.lengths[:, :, None], second.lengths[:, None])
-    )
-    return solver(K, is_pair), is_pair
+def delaunay_edges(points: Tensor) -> Tensor:
+    """`(2, edges)`, in both directions."""
+    return sparsa.from_csr(*Delaunay(points.numpy()).vertex_neighbor_vertices).indices
+
+
+def triangulate(point_sets: list[Tensor]) -> tuple[sparsa.SparseTensor, Tensor, list[int]]:
+    """A batch of graphs, padded to the largest; the lengths of their edges; and their sizes."""
+    edges, sizes = [delaunay_edges(points) for points in point_sets], [len(points) for points in point_sets]
+    lengths = [(points[i] - points[j]).norm(dim=1) for points, (i, j) in zip(point_sets, edges)]
+    graphs = sparsa.stack([sparsa.from_coo(indices, shape=(max(sizes),) * 2) for indices in edges])
+    return graphs, pad_sequence(lengths, batch_first=True), sizes
+
+
+def solve(pairs: list[Pair], solver: Callable, edge_affinity: Callable) -> tuple[Tensor, list[int], list[int]]:
+    """The scores `(batch, n1, n2)`, and the sizes of each pair."""
+    A1, lengths1, n1 = triangulate([pair.first for pair in pairs])
+    A2, lengths2, n2 = triangulate([pair.second for pair in pairs])
+    K = affinity(A1, A2, None, edge_affinity(lengths1[:, :, None], lengths2[:, None]))
+    return solver(K, n1, n2), n1, n2
 
 
 @torch.no_grad()
 def match(pairs: list[Pair], solver: Callable, edge_affinity: Callable = similar_lengths) -> tuple[list[Tensor], float]:
     """The matches of each pair, and the share of them that is right."""
-    matches = assignments(*solve(pairs, solver, edge_affinity))
+    matches = [X.nonzero().T for X in hungarian(*solve(pairs, solver, edge_affinity))]
     return matches, torch.cat([pair.partners[i] == j for pair, (i, j) in zip(pairs, matches)]).float().mean().item()
 
 
@@ -70,7 +86,7 @@ def train(model: nn.Module, pairs: list[Pair], steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.15)
     for _ in trange(steps, leave=False, disable=None):
         batch = [pairs[n] for n in torch.randperm(len(pairs))[:4]]
-        scores, _ = solve(batch, lambda K, is_pair: rrwm(K, is_pair, steps=5, sharpness=10), model)
+        scores, *_ = solve(batch, partial(rrwm, steps=5, sharpness=10), model)
         right = torch.cat([x[torch.arange(len(pair.first)), pair.partners] for x, pair in zip(scores, batch)])
         optimizer.zero_grad()
         (right + 1e-6).log().mean().neg().backward()
@@ -121,7 +137,7 @@ def main() -> None:
         print(f"before training: {match(held_out, rrwm, edge_affinity)[1]:.3f}")
         train(edge_affinity, pairs[::2], options.train)
         pairs = held_out
-    for solver in (spectral, rrwm):
+    for solver in (spectral, ipfp, rrwm):
         matches, accuracy = match(pairs, solver, edge_affinity)
         print(f"{solver.__name__} accuracy: {accuracy:.3f}")
     draw(pairs[0], matches[0], options.picture)

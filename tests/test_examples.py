@@ -12,9 +12,9 @@ import graph_matching
 import pytest
 import torch
 from example_data import citations, molecules
-from matching_solvers import rrwm, spectral
 
 import sparsa
+from sparsa.matching import rrwm, spectral
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from sparsa.errors import warn_slow
 from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
-from sparsa.kernels.records import Launch, Pick, Sizes, Sorted, Types
+from sparsa.kernels.records import EdgePairs, Launch, Pick, Sizes, Sorted, Types
 from sparsa.torch_internals import require_data
 
 BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}  # any other device gets the reference
@@ -80,6 +80,13 @@ class AttentionKernels(Protocol):
     def block_attention_backward(self, matrix: Matrix, operands: tuple, grads: tuple, scale: float, /) -> None: ...
 
 
+class MatchingKernels(Protocol):
+    """The inner loops of graph matching."""
+
+    def pair_edges(self, pairs: EdgePairs, cols: Tensor, origins: Tensor, /) -> None: ...
+    def balance(self, shape: torch.Size, steps: int, dtype: torch.dtype, /) -> Launch: ...
+
+
 @functools.cache
 def _load(name: str) -> ModuleType:
     with no_fork:
@@ -127,6 +134,11 @@ def attention_kernels(tensor: Tensor) -> AttentionKernels | None:
     """Likewise, where attention is fused."""
     name = backend_name(tensor)
     return None if name == "reference" else cast(AttentionKernels, _load(name))
+
+
+def matching_kernels(tensor: Tensor) -> MatchingKernels:
+    """Numba's on the CPU, and plain torch elsewhere."""
+    return _load("cpu.matching" if _name_for_device(tensor) == "cpu" else "reference.matching")
 
 
 @contextlib.contextmanager

@@ -48,5 +48,24 @@ class Heads(NamedTuple):
     value_width: int
 
 
+class Edges(NamedTuple):
+    """Graphs as compressed rows. Slot `s` leads to node `targets[s]`, and is edge `numbers[s]` of its item."""
+
+    nodes: int
+    width: int  # how many edges each item is padded to
+    indptr: Tensor
+    targets: Tensor
+    numbers: Tensor
+
+
+class EdgePairs(NamedTuple):
+    """Two batches of graphs, the row pointers of their affinity matrix, and how many node scores come first."""
+
+    first: Edges
+    second: Edges
+    indptr: Tensor
+    node_scores: int
+
+
 UNSORTED, SORTED, INCREASING = range(3)  # how coordinates are ordered; the last has no repeats
 OUTSIDE = -1  # in the place of an ordering: a coordinate is out of range

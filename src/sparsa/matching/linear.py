@@ -1,0 +1,162 @@
+"""Linear assignment: soft, by Sinkhorn's iteration, and exact, by SciPy."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from operator import gt
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.arguments import as_tensor
+from sparsa.entries import check_dense
+from sparsa.kernels.memory import accumulator, as_dtype
+from sparsa.matching.extents import Count, Extents, checked_steps, extents_of, filled, result_dtype
+from sparsa.primitives import bound
+from sparsa.primitives.matching import balance
+from sparsa.torch_internals import untraced, unwrapped
+
+Balancer = Callable[[Tensor], Tensor]
+
+
+def even_balancer(extents: Extents, steps: int, like: Tensor) -> Balancer:
+    """Sinkhorn's iteration as a function of `(items, height, width)` logits like `like`, which are not empty.
+
+    Each row sums to 1, and the columns tend to equal sums.
+    """
+    padding, weights = extents.padding(like.device), like.new_ones(extents.shape[:2])
+    run = bound(balance, steps)
+    return lambda logits: run(filled(logits, padding, -math.inf), weights).exp()
+
+
+def _wide_balancer(extents: Extents, steps: int, like: Tensor) -> Balancer:
+    """For items with no more rows than columns. A last row stands for all that an item lacks to be square."""
+    if extents.rows == extents.cols:
+        return even_balancer(extents, steps, like)
+    padding = extents.padding(like.device)
+    rows, cols = (torch.tensor(counts, device=like.device)[:, None, None] for counts in (extents.rows, extents.cols))
+    weights = torch.cat([like.new_ones(extents.shape[:2]), (cols - rows)[:, 0].clamp(min=1)], 1)
+    is_unused = (torch.arange(extents.width, device=like.device) >= cols) | (rows == cols)
+
+    def run(logits: Tensor) -> Tensor:
+        logits = filled(logits, padding, -math.inf)
+        # Level with the best score, the last row leaves the result the same when a constant is added to all scores.
+        spare = torch.where(is_unused, -math.inf, logits.amax((1, 2), keepdim=True))
+        return balance(torch.cat([logits, spare], 1), weights, steps)[:, :-1].exp()
+
+    return run
+
+
+def oriented(
+    prepare: Callable[[Extents], Balancer], extents: Extents, flips: list[bool], device: torch.device
+) -> Balancer:
+    """The balancer that `prepare` makes, which sees each item transposed if `flips` says so."""
+    if not any(flips):
+        return prepare(extents)
+    if all(flips):
+        transposed = prepare(extents.transposed())
+        return lambda logits: transposed(logits.mT).mT
+    groups = {kind: [item for item, flip in enumerate(flips) if flip == kind] for kind in (False, True)}
+    parts = [
+        (torch.tensor(items, device=device), oriented(prepare, extents.of(items), [kind], device))
+        for kind, items in groups.items()
+    ]
+    places = torch.cat([items for items, _ in parts]).argsort()
+    return lambda logits: torch.cat([run(logits[items]) for items, run in parts])[places]
+
+
+def _checked(scores: Tensor) -> Tensor:
+    scores = as_tensor(scores, "scores")
+    check_dense(scores, "scores")
+    result_dtype(scores.dtype, "scores")
+    if scores.ndim < 2:
+        raise ValueError(f"scores must have shape (..., n1, n2), not {tuple(scores.shape)}")
+    return scores
+
+
+def sinkhorn(
+    scores: Tensor,
+    n1: Count | None = None,
+    n2: Count | None = None,
+    *,
+    temperature: float | Tensor = 1,
+    steps: int = 20,
+) -> Tensor:
+    """A soft assignment: `exp(scores / temperature)`, with its rows and columns scaled in turn.
+
+    Each line of the shorter side sums to 1, as does each row of a square. The other lines tend to at most 1 with more
+    steps, and the result then tends to `hungarian`'s as the temperature falls. It has gradients of every order.
+
+    Args:
+        scores: `(..., n1, n2)`. `-inf` forbids a pair, and a line that is all `-inf` gives zeros.
+        n1: How many rows count, in all items or in each. The rest are padding, and give zeros.
+        n2: Likewise for the columns.
+        temperature: A positive number, or a tensor that broadcasts to `scores` and may be learned.
+        steps: How many times both sides are scaled.
+
+    Examples:
+        >>> sparsa.matching.sinkhorn(torch.tensor([[-1001.0, -1002], [-1002, -1004]]))
+        tensor([[0.3775, 0.6225],
+                [0.6225, 0.3775]])
+    """
+    scores, steps = _checked(scores), checked_steps(steps)
+    extents, dtype = extents_of(scores.shape, n1, n2), result_dtype(scores.dtype, "scores")
+    logits = as_dtype(scores, accumulator(dtype))
+    if isinstance(temperature, Tensor):  # only the scores that count may reach its gradient, as 0 * inf is NaN
+        is_out = filled((logits == -math.inf).reshape(extents.shape), extents.padding(logits.device), True)
+        is_out = is_out.view(scores.shape)
+        logits = (logits.masked_fill(is_out, 0) / temperature.to(logits.dtype)).masked_fill(is_out, -math.inf)
+    elif not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite, not {temperature}: the limit at 0 is hungarian")
+    elif temperature != 1:
+        logits = logits / temperature
+    if logits.numel():
+        prepare, is_tall = partial(_wide_balancer, steps=steps, like=logits), [*map(gt, extents.rows, extents.cols)]
+        logits = oriented(prepare, extents, is_tall, logits.device)(logits.reshape(extents.shape))
+    return as_dtype(logits.reshape(scores.shape), dtype)
+
+
+def assign(scores: np.ndarray, out: np.ndarray, item: int) -> None:
+    """Put a 1 in `out` for each pair of the best assignment of one matrix."""
+    from scipy.optimize import linear_sum_assignment
+
+    try:
+        out[linear_sum_assignment(scores, maximize=True)] = 1
+    except ValueError:
+        if not (scores < math.inf).all():
+            raise ValueError(f"the scores of item {item} hold NaN or +inf: only -inf may be infinite") from None
+        raise ValueError(
+            f"item {item} has no full matching: -inf forbids too many pairs to match {min(scores.shape)} nodes. "
+            "Give such pairs a low finite score, or add a column for each node that may stay unmatched"
+        ) from None
+
+
+def on_host(x: Tensor) -> np.ndarray:
+    """The numbers of a real tensor, in a type that NumPy has."""
+    x = unwrapped(x.detach())
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
+@untraced
+def hungarian(scores: Tensor, n1: Count | None = None, n2: Count | None = None) -> Tensor:
+    """The matrix `X` of 0 and 1 that maximises `(scores * X).sum()`, and matches each node of the shorter side once.
+
+    SciPy finds it, on the CPU. It has the shape, type and device of `scores`, and no gradient. If no such matrix
+    exists, the error names the item.
+
+    Args:
+        scores: `(..., n1, n2)`. `-inf` forbids a pair.
+        n1: How many rows count, in all items or in each. The rest are padding, and give zeros.
+        n2: Likewise for the columns.
+
+    Examples:
+        >>> sparsa.matching.hungarian(torch.tensor([[1, 5, 0], [2, 9, 7]])).tolist()
+        [[0, 1, 0], [0, 0, 1]]
+    """
+    scores = _checked(scores)
+    extents, array = extents_of(scores.shape, n1, n2), on_host(scores)
+    out = np.zeros(array.shape, array.dtype)
+    for item, (given, found) in enumerate(zip(array.reshape(extents.shape), out.reshape(extents.shape))):
+        assign(given[: extents.rows[item], : extents.cols[item]], found, item)
+    return torch.from_numpy(out).to(scores.device, scores.dtype)

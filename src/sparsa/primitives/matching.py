@@ -1,0 +1,50 @@
+"""What graph matching needs of the kernels: the pairs of two graphs' edges, and Sinkhorn's iteration."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels import matching as kernels
+from sparsa.kernels.backends import matching_kernels
+from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.records import EdgePairs, Edges
+from sparsa.kernels.reference.matching import balanced
+from sparsa.primitives.indices import offsets_of
+from sparsa.primitives.wiring import fused
+
+
+def pair_edges(first: Edges, second: Edges, items: int, has_node_scores: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """An affinity matrix as compressed rows, and the place of each entry among the node and then the edge scores."""
+    degrees = first.indptr.diff().long().view(items, first.nodes, 1), second.indptr.diff().view(items, 1, second.nodes)
+    indptr = offsets_of(torch.mul(*degrees).flatten().add_(has_node_scores))
+    nnz, node_scores = int(indptr[-1]), has_node_scores * (len(indptr) - 1)
+    cols = empty((nnz,), indptr, index_dtype(first.nodes * second.nodes))
+    origins = empty((nnz,), indptr, index_dtype(node_scores + items * first.width * second.width))
+    if nnz:
+        matching_kernels(indptr).pair_edges(EdgePairs(first, second, indptr, node_scores), cols, origins)
+    return indptr, cols, origins
+
+
+def _balance_gradient(
+    grad: Tensor, outputs: Sequence[Tensor], needs: Sequence[bool], _: Tensor, weights: Tensor, steps: int
+) -> list[Tensor | None]:
+    """Undo the steps one by one, so that no step's matrix need be kept."""
+    logits, shifts = outputs
+    of_cols, of_rows = shifts.split([logits.shape[2], logits.shape[1]], 2)
+    for step in reversed(range(steps)):
+        grad = torch.addcmul(grad, logits.exp(), grad.sum(2, keepdim=True), value=-1)
+        logits = logits + of_rows[:, step, :, None]
+        grad = torch.addcmul(grad, logits.exp().mul_(weights[..., None]), grad.sum(1, keepdim=True), value=-1)
+        logits = logits + of_cols[:, step, None]
+    return [grad, None]
+
+
+# The weights are constants. See `reference.matching.balanced`.
+balance: Callable[..., Tensor] = fused(
+    "balance(Tensor logits, Tensor weights, SymInt steps) -> (Tensor, Tensor)",
+    kernels.balance,
+    lambda logits, _, steps: (logits.new_empty(logits.shape), logits.new_empty(kernels.shifts_shape(logits, steps))),
+    composite=lambda *arguments: balanced(*arguments)[0],
+    backward=_balance_gradient,
+)
