@@ -13,7 +13,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, logging
 
 import sparsa
 
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--sparsity", type=float, default=0.9)
     parser.add_argument("--batch", type=int, default=16, help="sequences of 128 tokens to time")
     options = parser.parse_args()
+    logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     masked = AutoModelForSequenceClassification.from_pretrained(options.model).to(device)
     reviews = AutoTokenizer.from_pretrained(options.model)(REVIEWS, padding=True, return_tensors="pt").to(device)

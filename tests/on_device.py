@@ -127,6 +127,17 @@ def test_dense_integer_factors_too_large_to_multiply_out():
     )
 
 
+def test_a_pruned_model():
+    layer, x = torch.nn.Linear(4, 4, bias=False, dtype=torch.float64), _on_device(3, 4)
+    layer.weight.data = torch.diag(torch.arange(1.0, 5)).double()
+    saved = sparsa.nn.sparsify(layer.to(DEVICE)).state_dict()
+    loaded = sparsa.nn.load_sparse(sparsa.nn.densify(layer), {key: each.cpu() for key, each in saved.items()})
+    loaded(x).sum().backward()
+    loaded.weight.rewire(sparsa.Pattern([[3, 0], [3, 1]], (4, 4)))
+    assert loaded.weight.values.grad.device == DEVICE
+    torch.testing.assert_close(loaded(x).cpu(), x.cpu() * torch.tensor([0, 0, 0, 4]))
+
+
 def test_mixed_devices_are_refused():
     A, x = make(Kind((4, 6))).to(DEVICE), torch.ones(6, dtype=torch.float64)
     with pytest.raises(ValueError, match="cpu"):

@@ -119,6 +119,7 @@ def test_a_failed_conversion_changes_nothing():
     with pytest.raises(ValueError, match="1 is on the meta device"):
         sparsify(model)
     assert type(model[0]) is nn.Linear and prune.is_pruned(model[0])
+    assert densify(sparsify(model[0]).to("meta")).weight.shape == (5, 5)
 
 
 def test_the_weight_is_the_one_that_a_call_would_use():
@@ -251,6 +252,12 @@ def test_a_transformer_on_its_fast_path(first):
     assert repr(densify(model)) == repr(dense) and model.use_nested_tensor
 
 
+def test_a_jagged_batch():
+    dense = _zeroed(nn.Linear(10, 10))
+    x = torch.nested.nested_tensor([torch.randn(3, 10), torch.randn(1, 10)], layout=torch.jagged)
+    assert_close(*((x + layer(x)).values() for layer in (sparsify(copy.deepcopy(dense)), dense)))
+
+
 @pytest.mark.full
 def test_a_converted_model_compiles_whole():
     torch.compiler.reset()
@@ -284,10 +291,14 @@ def test_a_checkpoint_loads_into_a_dense_model(through, device, tmp_path):
     with torch.device(device):
         fresh, keys = build(), list(state)
     fresh[4].requires_grad_(False)
+    with pytest.raises(RuntimeError, match="Unexpected"):
+        load_sparse(fresh, state | {"other": tokens})
+    assert {p.device.type for p in fresh.parameters()} == {device} and not _sparse_names(fresh)
     assert load_sparse(fresh, state) is fresh and list(state) == keys and _sparse_names(fresh) == ["1", "2", "4"]
     assert torch.equal(fresh(tokens), model(tokens)) and prune.is_pruned(fresh[6])
     assert fresh[1].weight is fresh[2].weight and fresh[0].weight is fresh[3].weight
     assert [name for name, p in fresh.named_parameters() if not p.requires_grad] == ["4.bias", "4.weight.values"]
+    assert {p.dtype for p in load_sparse(build().double(), state).parameters()} == {torch.float64}
 
 
 def test_a_weight_that_is_a_transposed_view_saves():

@@ -4,8 +4,9 @@ import copy
 from collections import defaultdict
 
 import pytest
+import rigl
 import torch
-from support import KINDS, make, matrix
+from support import KINDS, make, matrix, run_python
 from torch import optim
 
 import sparsa
@@ -109,3 +110,47 @@ def test_what_does_not_fit_changes_nothing():
         with pytest.raises(error, match=message):
             weight.rewire(*arguments)
     assert weight.pattern is A.pattern and torch.equal(weight.values, A.values)
+
+
+def test_rigl_grows_the_steepest_absent_weights(monkeypatch):
+    monkeypatch.setattr(rigl, "BAND", 4)
+    kept, x, slopes = sparsa.random((10, 7), 0.3), torch.randn(5, 7), torch.randn(5, 10)
+    expected = ((slopes.T @ x).abs() * (kept.to_dense() == 0)).flatten().topk(30).indices
+    assert torch.equal(rigl.steepest_absent(kept, x, slopes, 30), expected)
+
+
+@pytest.mark.full
+def test_rigl_beats_a_fixed_pattern_of_the_same_size(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["rigl.py", "--steps", "60", "--every", "5"])
+    rigl.main()
+    fixed, rewired = (line.strip("%").split() for line in capsys.readouterr().out.splitlines())
+    assert fixed[1] == rewired[1] and float(rewired[-1]) > float(fixed[-1]) + 5
+
+
+@pytest.mark.full
+def test_ddp_follows_a_rewiring(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import sys, torch, sparsa, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def work(rank):
+    dist.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.weight.data = torch.eye(2).roll(rank, 0)
+    wrapped = DDP(sparsa.nn.sparsify(layer, min_sparsity=0.5), gradient_as_bucket_view=True)
+    for columns in ([0, 1], [1, 0], [1, 1], [0]):
+        layer.weight.rewire(sparsa.Pattern([[0, 1][: len(columns)], columns], (2, 2)))
+        wrapped = wrapped if len(columns) == 2 else DDP(layer)
+        layer.zero_grad(set_to_none=False)
+        wrapped(torch.tensor([1.0, 10]) * (rank + 1)).sum().backward()
+        assert layer.weight.values.grad.tolist() == [1.5 * 10**column for column in columns]
+    dist.barrier()
+    del wrapped
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork" if sys.platform == "linux" else "spawn")
+    print("done")
+""")
+    code = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    assert run_python(code, tmp_path / "train.py", tmp_path / "store") == "done"

@@ -1,6 +1,8 @@
 """Hugging Face's models, converted. They are tiny and built from configurations, so nothing is downloaded."""
 
 import copy
+import re
+import sys
 
 import pytest
 import safetensors.torch
@@ -47,3 +49,18 @@ def test_a_model_converts_saves_and_comes_back(name, count, tmp_path):
     assert repr(densify(fresh)) == repr(dense) and list(fresh.state_dict()) == list(dense.state_dict())
     torch.testing.assert_close(fresh.state_dict(), dense.state_dict(), rtol=0, atol=0)
     assert run(model.bfloat16()).dtype == model.dtype == torch.bfloat16
+
+
+def test_the_distilbert_example(tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    import pruned_distilbert
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "and"]
+    config = transformers.DistilBertConfig(vocab_size=len(words), **SIZES["distilbert"])
+    transformers.DistilBertForSequenceClassification(config).save_pretrained(tmp_path)
+    transformers.DistilBertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["pruned_distilbert.py", "--model", str(tmp_path), "--batch", "1"])
+    pruned_distilbert.main()
+    output = capsys.readouterr().out
+    assert "6 layers converted" in output
+    assert float(re.findall(r"masked dense model's label for 8 of 8 .* at most (\S+)\.", output)[0]) < 1e-6

@@ -131,4 +131,4 @@ def densify(model: M) -> M:
 
 @torch.no_grad()
 def _dense(weight: SparseParameter) -> Tensor:
-    return weight().to_dense().contiguous()
+    return weight.values.new_empty(weight.shape) if weight.values.is_meta else weight().to_dense().contiguous()

@@ -11,7 +11,7 @@ from sparsa.nn.parameter import SparseParameter, all_or_nothing, state_after_loa
 from sparsa.nn.state import Refused
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals.surgery import drop_hook
+from sparsa.torch_internals.surgery import drop_hook, ragged_dim
 
 
 def _initial_weight(pattern: Pattern) -> tuple[SparseTensor, float]:
@@ -86,11 +86,17 @@ class SparseLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """`(..., in_features)` to `(..., out_features)`."""
-        if x.is_nested and x.layout == torch.strided:  # as `TransformerEncoder` passes a padded batch
-            items = x.unbind()
-            return torch.nested.as_nested_tensor(self.forward(torch.cat(items)).split([len(item) for item in items]))
+        if x.is_nested:
+            return self._on_nested(x)
         weight = self.weight()
         return torch.nn.functional.linear(x, weight.T if self.origin.is_transposed else weight, self.bias)
+
+    def _on_nested(self, x: Tensor) -> Tensor:
+        if x.layout == torch.jagged:
+            offsets, lengths = x.offsets(), x.lengths()  # type: ignore[attr-defined]
+            return torch.nested.nested_tensor_from_jagged(self.forward(x.values()), offsets, lengths, ragged_dim(x))
+        items = x.unbind()  # as `TransformerEncoder` passes a padded batch
+        return torch.nested.as_nested_tensor(self.forward(torch.cat(items)).split([len(item) for item in items]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,12 +1,12 @@
 """A converted model's checkpoint, into a model that was built dense."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
 from sparsa.nn.conversion import M, convert
@@ -14,8 +14,8 @@ from sparsa.nn.dense_layers import DenseLayer, tied_groups
 from sparsa.nn.weight import ConvertedWeight
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import structural
-from sparsa.torch_internals.surgery import pruning_hooks, undone_on_error
+from sparsa.torch_internals import pytree, structural
+from sparsa.torch_internals.surgery import copy_of_state, pruning_hooks, undone_on_error
 
 
 @structural
@@ -41,7 +41,7 @@ def load_sparse(model: M, state_dict: Mapping[str, Any], *, strict: bool = True)
             f"expected a state dict, not {type(state_dict).__name__}: "
             "read the file with torch.load or safetensors.torch.load_file"
         )
-    state = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
+    state = copy_of_state(state_dict)
     groups = [group for group in tied_groups(model) if any(_is_sparse(layer, state) for layer in group)]
     assign = any(parameter.is_meta for parameter in model.parameters())
     with undone_on_error(model):
@@ -50,11 +50,14 @@ def load_sparse(model: M, state_dict: Mapping[str, Any], *, strict: bool = True)
         _add_masks(model, state)
         own = model.state_dict(keep_vars=True)
         _name_tied_tensors(own, state, assign)
-        before = copy.deepcopy(model.state_dict())
+        before = model.state_dict()
+        before.update(pytree.tree_map_only(Tensor, lambda each: each if is_lazy(each) else each.clone(), before))
         try:
             model.load_state_dict(state, strict=strict, assign=assign)
-        except BaseException:  # torch has loaded whatever fitted
+        except BaseException as error:  # torch has loaded whatever fitted
             model.load_state_dict(before, assign=assign)
+            if hasattr(model, "save_pretrained") and state.keys() - own.keys():
+                error.add_note("save_pretrained renames the keys of some models: pass it save_original_format=False")
             raise
     for module in model.modules():
         for hook in pruning_hooks(module).values():

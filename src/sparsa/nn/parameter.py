@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsa.entries import check_dense, check_sparse, pattern_of
+from sparsa.entries import check_dense, check_sparse, pattern_of, wrap
 from sparsa.nn.checksum import Signed
 from sparsa.nn.rewiring import carry_state, check_optimizer, moves_between
 from sparsa.nn.state import KEYS, Refused, State, checked_state, header_of, positions_of
@@ -91,7 +91,7 @@ class SparseParameter(torch.nn.Module):
     @property
     def shape(self) -> torch.Size:
         """The shape of the tensor."""
-        return SparseTensor(self.pattern, self.values).shape
+        return wrap(self.pattern, self.values).shape
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,8 +1,10 @@
-"""Private names that changing a module in place needs. The canaries are in `tests/test_pruning.py`."""
+"""Private names that converted layers need. The canaries are in `tests/test_pruning.py`."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -20,6 +22,13 @@ def drop_hook(module: Module, hook: Callable) -> None:
     for hooks in (module._forward_pre_hooks, module._load_state_dict_pre_hooks):
         for key in [key for key, each in hooks.items() if getattr(each, "hook", each) is hook]:
             del hooks[key]
+
+
+def copy_of_state(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The same tensors and versions of modules. A load writes its options among those, for later loads to find."""
+    state = OrderedDict(state_dict)
+    vars(state)["_metadata"] = copy.deepcopy(getattr(state_dict, "_metadata", None))
+    return state
 
 
 def forget_history(optimizer: torch.optim.LBFGS) -> None:
@@ -59,3 +68,8 @@ def _registries(module: Module) -> list[dict]:
 def without_subclasses() -> contextlib.AbstractContextManager:
     """A block in which subclasses of `Tensor` act as plain ones."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def ragged_dim(nested: torch.Tensor) -> int:
+    """The dimension in which the items of a jagged tensor differ."""
+    return nested._ragged_idx  # type: ignore[attr-defined]
