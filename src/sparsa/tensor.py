@@ -19,7 +19,7 @@ from sparsa.ops.multiply import products
 from sparsa.ops.operation import TORCH_FUNCTIONS
 from sparsa.ops.reduce import reductions
 from sparsa.ops.reduce.softmax import softmax
-from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, matrices, triangles
+from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, matrices, sampling, triangles
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
@@ -92,6 +92,7 @@ class SparseTensor(Entries):
     detach = converting.detach
     clone = converting.clone
     select_entries = choosing.select_entries
+    sample = sampling.sample
     resize = bounds.resize
     cleared = bounds.cleared
 

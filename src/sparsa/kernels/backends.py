@@ -19,6 +19,7 @@ from sparsa.errors import warn_slow
 from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
 from sparsa.kernels.records import EdgePairs, Launch, Pick, Sizes, Sorted, Types
+from sparsa.kernels.sampling import Draw, Drawn, Lines, Numbering
 from sparsa.torch_internals import require_data
 
 BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}  # any other device gets the reference
@@ -87,6 +88,13 @@ class MatchingKernels(Protocol):
     def balance(self, shape: torch.Size, steps: int, dtype: torch.dtype, /) -> Launch: ...
 
 
+class SamplingKernels(Protocol):
+    """Random entries of rows, and numbers for the nodes that they reach."""
+
+    def draw(self, rows: Rows, lines: Lines, count: int, how: Draw, /) -> Drawn: ...
+    def numbering(self, seeds: Tensor, universe: int, /) -> Numbering: ...
+
+
 @functools.cache
 def _load(name: str) -> ModuleType:
     with no_fork:
@@ -123,6 +131,11 @@ def index_kernels(tensor: Tensor) -> IndexKernels:
     if type(tensor) is not Tensor or tensor.is_meta:
         require_data(tensor)
     return _load(_name_for_device(tensor))
+
+
+def sampling_kernels(tensor: Tensor) -> SamplingKernels:
+    """Likewise. A GPU samples with torch's own sorts and scans."""
+    return _load("cpu.sampling" if _name_for_device(tensor) == "cpu" else "reference.sampling")
 
 
 def product_kernels(tensor: Tensor) -> ProductKernels:

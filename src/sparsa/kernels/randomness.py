@@ -7,6 +7,8 @@ number depends on the order of the work, on the threads or on the device. A stre
 import torch
 from torch import Tensor
 
+from sparsa.torch_internals import structural
+
 
 def _signed(word: int) -> int:
     return word - (word >> 63 << 64)
@@ -17,6 +19,7 @@ ROUNDS = (30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)), (
 _LOW_HALF, _SIGN = 2**32 - 1, -(2**63)
 
 
+@structural
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """63 bits from `generator`, or from the one that `torch.manual_seed` sets."""
     if generator is not None and not isinstance(generator, torch.Generator):

@@ -7,6 +7,7 @@ if importlib.util.find_spec("torch_geometric") is None:
 
 from sparsa.pyg.convert import from_pyg, to_pyg
 from sparsa.pyg.layers import accelerate, report
+from sparsa.pyg.loader import NeighborLoader
 from sparsa.pyg.reports import LayerReport, Report
 
-__all__ = ["LayerReport", "Report", "accelerate", "from_pyg", "report", "to_pyg"]
+__all__ = ["LayerReport", "NeighborLoader", "Report", "accelerate", "from_pyg", "report", "to_pyg"]

@@ -1,0 +1,176 @@
+"""Pieces of a graph around some of its nodes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import as_indices, as_integers
+from sparsa.entries import check_sparse, wrap
+from sparsa.kernels.compressed import Rows
+from sparsa.kernels.randomness import draw_seed
+from sparsa.kernels.sampling import ALL, Draw
+from sparsa.ops.convert.storage import unblocked
+from sparsa.ops.operands import may_need_gradient
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives import gather
+from sparsa.primitives.indices import index_map
+from sparsa.primitives.sampling import Found, Neighbourhood, as_weights
+from sparsa.tensor import SparseTensor
+from sparsa.torch_internals import structural, untraced, unwrapped
+
+
+class Sample(NamedTuple):
+    """A piece of a graph `A`. Its nodes and entries come hop by hop, and its entries row by row.
+
+    Attributes:
+        nodes: Distinct nodes of `A`, the seeds first.
+        adjacency: A square matrix numbered as `nodes`, with `A`'s values. Gradients flow back to them.
+        entries: The position of each of its entries in `A.values`; for blocks, in `A.values.flatten(0, 2)`.
+        num_sampled_nodes: The number of seeds, and then of the nodes that each hop added.
+        num_sampled_edges: The number of entries in the rows of the seeds, and then in those of each hop's nodes.
+
+    Examples:
+        >>> sparsa.graph.subgraph(sparsa.eye(5), [4, 2]).entries
+        tensor([4, 2])
+    """
+
+    nodes: Tensor
+    adjacency: SparseTensor
+    entries: Tensor
+    num_sampled_nodes: list[int]
+    num_sampled_edges: list[int]
+
+
+def as_fanouts(fanouts: Sequence[int], name: str) -> tuple[int, ...]:
+    """A checked number of neighbours for each hop."""
+    counts = as_integers(fanouts, name)
+    if counts and min(counts) < ALL:
+        raise ValueError(f"{name} must be counts, or -1 for all neighbours, not {list(counts)}")
+    return counts
+
+
+def as_nodes(nodes: Tensor | Sequence[int], count: int, name: str) -> Tensor:
+    """A vector of integers, from those or from a mask over `count` nodes. Their range is not checked."""
+    if getattr(nodes, "dtype", None) in (torch.bool, "bool"):
+        if (mask := torch.as_tensor(nodes)).shape != (count,):
+            raise IndexError(f"a mask of {name} must have shape ({count},), not {tuple(mask.shape)}")
+        return mask.nonzero()[:, 0]
+    nodes = unwrapped(as_indices(nodes, name))
+    if nodes.ndim > 1:
+        raise ValueError(f"{name} must be a vector of nodes, not of shape {tuple(nodes.shape)}")
+    return nodes if nodes.ndim else nodes[None]
+
+
+def as_graph(A: SparseTensor, name: str) -> SparseTensor:
+    """`A` without blocks, if it is one square matrix."""
+    check_sparse(A)
+    A = unblocked(A)
+    if len(grid := A.pattern.grid) != 2 or grid[0] != grid[1]:
+        raise ValueError(
+            f"{name} needs one square matrix, not the sparse shape {grid}: join a batch with sparsa.block_diag, "
+            "and the two sides of a bipartite graph with sparsa.bmat"
+        )
+    return A
+
+
+def rows_of(pattern: Pattern) -> Rows:
+    """The compressed rows of a matrix."""
+    return pattern.plans.rows(pattern.key([0]), pattern.key([1]))
+
+
+def _around(pattern: Pattern, nodes: Tensor | Sequence[int], name: str) -> Neighbourhood:
+    nodes = as_nodes(nodes, pattern.grid[0], name).to(pattern.device)
+    around = Neighbourhood(rows_of(pattern), nodes)
+    if not around.numbering.is_distinct:
+        ordered = nodes.sort().values
+        repeated = int(ordered[1:][ordered.diff() == 0][0])
+        raise ValueError(f"{name} must be distinct, but node {repeated} is repeated: pass {name}.unique()")
+    return around
+
+
+def _finished(around: Neighbourhood) -> tuple[Found, Pattern]:
+    found = around.found()
+    return found, trusted_pattern(found.coords, found.nodes.shape * 2, increasing=False)
+
+
+def _with_values(A: SparseTensor, found: Found, pattern: Pattern, may_repeat: bool = False) -> Sample:
+    if may_repeat and may_need_gradient(A.values):  # torch would add the gradients of repeats in no fixed order
+        values = gather(A.values, *structural(index_map)(found.entries.clone(), A.nnz))
+    else:
+        values = A.values.index_select(0, found.entries)
+    return Sample(found.nodes, wrap(pattern, values), found.entries, found.node_counts, found.entry_counts)
+
+
+@structural
+def _sampled(
+    pattern: Pattern, seeds: Tensor | Sequence[int], fanouts: Sequence[int], how: Draw
+) -> tuple[Found, Pattern]:
+    around = _around(pattern, seeds, "seeds")
+    around.expand(fanouts, how if how.weights is None else how._replace(weights=as_weights(how.weights, around.rows)))
+    return _finished(around)
+
+
+@untraced
+def sample_neighbors(
+    A: SparseTensor,
+    seeds: Tensor | Sequence[int],
+    fanouts: Sequence[int],
+    *,
+    replace: bool = False,
+    weighted: bool = False,
+    generator: torch.Generator | None = None,
+) -> Sample:
+    """Draw `fanouts[0]` entries from the row of each seed, `fanouts[1]` from the row of each node reached, and so on.
+
+    Each row is drawn from once. Time and memory follow the sample, and with weights the rows that it visits.
+
+    Args:
+        A: A square matrix, whose row `i` lists the nodes that `i` gathers from. A repeat is a parallel edge.
+        seeds: Distinct nodes, or a mask of them.
+        fanouts: How many entries of a row each hop takes, at most. -1 takes all.
+        replace: Draw with replacement, so that a row with any entries gives exactly its fanout.
+        weighted: Draw in proportion to `A.values`, which must be finite and not negative. Only a fanout of -1 takes an
+            entry of weight 0.
+        generator: The source of randomness; by default, torch's.
+
+    Examples:
+        >>> path = sparsa.from_coo([[0, 1, 2], [1, 2, 3]], shape=(4, 4))
+        >>> sample = sparsa.graph.sample_neighbors(path, [1], [5, 5])
+        >>> sample.nodes.tolist(), sample.adjacency.indices.tolist(), sample.entries.tolist()
+        ([1, 2, 3], [[0, 1], [1, 2]], [1, 2])
+    """
+    A, fanouts = as_graph(A, "sample_neighbors"), as_fanouts(fanouts, "fanouts")
+    how = Draw(draw_seed(generator), bool(replace), A.values if weighted else None)
+    return _with_values(A, *_sampled(A.pattern, seeds, fanouts, how), may_repeat=how.replace)
+
+
+@structural
+def _within(pattern: Pattern, nodes: Tensor | Sequence[int], hops: int) -> tuple[Found, Pattern]:
+    around = _around(pattern, nodes, "nodes")
+    around.expand([ALL] * hops, Draw(0))
+    around.close()
+    return _finished(around)
+
+
+@untraced
+def subgraph(A: SparseTensor, nodes: Tensor | Sequence[int], hops: int = 0) -> Sample:
+    """All entries among the nodes within `hops` steps of `nodes`. A step goes from `i` to a column of row `i`.
+
+    Args:
+        A: A square matrix.
+        nodes: Distinct nodes, or a mask of them.
+        hops: With 0, the adjacency means `A[nodes][:, nodes]`.
+
+    Examples:
+        >>> ring = sparsa.from_coo([[0, 1, 2], [1, 2, 0]])
+        >>> piece = sparsa.graph.subgraph(ring, [2], hops=1)
+        >>> piece.nodes.tolist(), piece.adjacency.to_dense().tolist()
+        ([2, 0], [[0.0, 1.0], [0.0, 0.0]])
+    """
+    A, (hops,) = as_graph(A, "subgraph"), as_integers([hops], "hops")
+    most = max(A.shape[0], 1 << 20)  # the record has counts for each hop
+    if not 0 <= hops <= most:
+        raise ValueError(f"hops must be from 0 to {most:,}, not {hops}")
+    return _with_values(A, *_within(A.pattern, nodes, hops))
