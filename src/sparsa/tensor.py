@@ -15,7 +15,7 @@ from sparsa.entries import Entries, check_sparse, wrap
 from sparsa.ops.arithmetic import binary, entrywise
 from sparsa.ops.convert import export, storage
 from sparsa.ops.convert import values as converting
-from sparsa.ops.multiply import products
+from sparsa.ops.multiply import linear, products  # noqa: F401 - importing `linear` makes torch's function call it
 from sparsa.ops.operation import TORCH_FUNCTIONS
 from sparsa.ops.reduce import reductions
 from sparsa.ops.reduce.softmax import softmax

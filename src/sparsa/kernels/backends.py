@@ -10,7 +10,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from sparsa.kernels.forks import no_fork
 from sparsa.kernels.records import EdgePairs, Launch, Pick, Sizes, Sorted, Types
 from sparsa.kernels.sampling import Draw, Drawn, Lines, Numbering
 from sparsa.torch_internals import require_data
+
+if TYPE_CHECKING:
+    from sparsa.kernels.plans import Key, Plans
 
 BY_DEVICE = {"cpu": "cpu", "cuda": "gpu"}  # any other device gets the reference
 _forced: str | None = None
@@ -95,6 +98,17 @@ class SamplingKernels(Protocol):
     def numbering(self, seeds: Tensor, universe: int, /) -> Numbering: ...
 
 
+class LayerKernels(Protocol):
+    """Products with operands of tokens by features. Each gives `None` for entries that do not suit it."""
+
+    def linear(
+        self, plans: "Plans", rows: "Key", cols: "Key", tokens: int, dtype: torch.dtype, has_bias: bool, /
+    ) -> Launch | None: ...
+    def linear_sampled(
+        self, plans: "Plans", rows: "Key", cols: "Key", tokens: int, dtype: torch.dtype, /
+    ) -> Launch | None: ...
+
+
 @functools.cache
 def _load(name: str) -> ModuleType:
     with no_fork:
@@ -152,6 +166,11 @@ def attention_kernels(tensor: Tensor) -> AttentionKernels | None:
 def matching_kernels(tensor: Tensor) -> MatchingKernels:
     """Numba's on the CPU, and plain torch elsewhere."""
     return _load("cpu.matching" if _name_for_device(tensor) == "cpu" else "reference.matching")
+
+
+def layer_kernels(tensor: Tensor) -> LayerKernels | None:
+    """Likewise, where a linear layer has kernels of its own."""
+    return cast(LayerKernels, _load("cpu.layers")) if backend_name(tensor) == "cpu" else None
 
 
 @contextlib.contextmanager

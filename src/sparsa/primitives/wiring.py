@@ -146,6 +146,31 @@ class _Sum(Function):
         return _Sum.apply(a, b)
 
 
+def _save_factors(ctx: Any, factors: Sequence[Tensor]) -> None:
+    if len(factors) == 2:  # each is needed only for the gradient of the other
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(factors[0] if needs[1] else None, factors[1] if needs[0] else None)
+    if "shapes" not in ctx.calls:
+        ctx.calls["shapes"] = [factor.shape for factor in factors]
+    ctx.set_materialize_grads(False)  # a missing gradient is not zero: 0 * inf would be NaN
+
+
+def _saved_factors(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    saved = ctx.saved_tensors
+    return [factor if factor is None else factor.conj() for factor in saved] if grad.is_complex() else saved
+
+
+def _transposed(ctx: Any, transposes: Sequence[Callable], grad: Tensor, saved: Sequence) -> list[Tensor | None]:
+    """The gradient of each factor that needs one."""
+    calls, needs = ctx.calls, ctx.needs_input_grad
+    results: list[Tensor | None] = [None] * len(transposes)
+    for n, transpose in enumerate(transposes):
+        if needs[n]:
+            transposed = calls.get(n) or calls.setdefault(n, transpose(calls["shapes"][n], *ctx.rest))
+            results[n] = transposed(grad, *saved[:n], *saved[n + 1 :])
+    return results
+
+
 def multilinear(
     schema: str,
     prepare: Callable,
@@ -163,31 +188,16 @@ def multilinear(
     operator = _Operator(schema, prepare, fake)
     op, count, operands = operator.op, operator.tensors, operator.operands
 
-    def save(ctx: Any, tensors: Sequence[Tensor], output: Any) -> None:
-        if operands == 2:  # each is needed only for the gradient of the other
-            needs = ctx.needs_input_grad
-            ctx.save_for_backward(tensors[0] if needs[1] else None, tensors[1] if needs[0] else None)
-        if "shapes" not in ctx.calls:
-            ctx.calls["shapes"] = [tensor.shape for tensor in tensors]
-        ctx.set_materialize_grads(False)  # a missing gradient is not zero: 0 * inf would be NaN
-
     def backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
         if grad is None:
             return [None] * operands
-        saved, calls, needs = ctx.saved_tensors, ctx.calls, ctx.needs_input_grad
-        if grad.is_complex():
-            saved = [tensor if tensor is None else tensor.conj() for tensor in saved]
+        saved, calls, needs = _saved_factors(ctx, grad), ctx.calls, ctx.needs_input_grad
         if together and needs[0] and needs[1] and not (torch.is_grad_enabled() or is_transformed(grad)):
             if together not in calls:
                 calls[together] = together(*ctx.rest)
             if calls[together] is not None:
                 return calls[together](grad, *saved)
-        results: list[Tensor | None] = [None] * operands
-        for n in range(operands):
-            if needs[n]:
-                transposed = calls.get(n) or calls.setdefault(n, transposes[n](calls["shapes"][n], *ctx.rest))
-                results[n] = transposed(grad, *saved[:n], *saved[n + 1 :])
-        return results
+        return _transposed(ctx, transposes, grad, saved)
 
     class Transformable(Function):
         @staticmethod
@@ -197,7 +207,7 @@ def multilinear(
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             ctx.rest, ctx.calls = (*inputs[operands:-1], *inputs[-1].values), {}
-            save(ctx, inputs[:operands], output)
+            _save_factors(ctx, inputs[:operands])
             ctx.save_for_forward(*inputs[:operands])
 
         @staticmethod
@@ -219,9 +229,28 @@ def multilinear(
     def intercepted(*arguments: Any) -> Tensor:
         return Transformable.apply(*arguments[:count], _Static(arguments[count:]))
 
-    light = operator.differentiate(save, backward, saves=operands == 2)
+    light = operator.differentiate(lambda ctx, factors, _: _save_factors(ctx, factors), backward, saves=operands == 2)
     call = operator.primitive(intercepted, lambda kernel, where: (kernel, light(kernel, where)))
     return call
+
+
+def affine(
+    schema: str, prepare: Callable, fake: Callable, product: Callable, transposes: Sequence[Callable]
+) -> Callable[..., Tensor]:
+    """`product(a, b, *rest) + bias` in one kernel, for a `multilinear` product with these `transposes`."""
+    operator = _Operator(schema, prepare, fake)
+
+    def backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
+        if grad is None:
+            return ()
+        of_bias = grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[2] else None
+        return *_transposed(ctx, transposes, grad, _saved_factors(ctx, grad)), of_bias
+
+    def intercepted(a: Tensor, b: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+        return product(a, b, *rest) + bias if in_transform() or in_dual_level() else operator.op(a, b, bias, *rest)
+
+    light = operator.differentiate(lambda ctx, operands, _: _save_factors(ctx, operands[:2]), backward)
+    return operator.primitive(intercepted, lambda kernel, where: (kernel, light(kernel, where)))
 
 
 def constant(schema: str, prepare: Callable, fake: Callable, vmap: Callable | None = None) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparsa import primitives
 from sparsa.entries import check_dense, wrap
+from sparsa.kernels.layers import is_layer
 from sparsa.kernels.plans import Key
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operands import cached_on_shapes, check_dense_result, for_product, needs_cast
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 Labels = tuple[Hashable, ...]
 Labelling = tuple[Labels, Labels, Labels]  # of two operands and the result
+_SPARSE_RESULT = "pass sparse=True to matmul or dot_general"
 
 
 class Arrangement(NamedTuple):
@@ -126,6 +128,32 @@ def _product_recipe(view: tuple, dense_shape: Sequence[int], x_shape: Sequence[i
     return Product(values, x, arguments, result, shape)
 
 
+def suits_layer(A: SparseTensor) -> bool:
+    """Whether `A` is a plain matrix that multiplies tokens by features best as they lie, with no transposes.
+
+    A trace may not know the sizes, so there the primitive decides as it runs.
+    """
+    if A.ndim != 2 or A.sparse_dim != 2 or A.blocksize or not A.values.is_cpu:
+        return False
+    return torch.compiler.is_compiling() or is_layer(A.nnz, *A.shape)
+
+
+def prepare_layer(A: SparseTensor, x: Tensor, kept: int, has_bias: bool = False) -> Callable[..., Tensor]:
+    """Prepare the product that turns the last dimension of `x` into dimension `kept` of `A`, and may add a bias."""
+    pattern = A.pattern
+    check_dense_result((*x.shape[:-1], A.shape[kept]), _SPARSE_RESULT, A, x)
+    primitive = primitives.linear_with_bias if has_bias else primitives.linear
+    product = bound(primitive, pattern.raw_coords, pattern.key([kept]), pattern.key([1 - kept]))
+    return lambda A, *dense: product(A._values, *dense)
+
+
+def _kept_by_layer(a_labels: Labels, x_labels: Labels, out_labels: Labels) -> int | None:
+    """The dimension of a matrix that takes the place of the last of `x`, if that is all that the labels say."""
+    if len(x_labels) < 2 or x_labels[:-1] != out_labels[:-1] or x_labels[-1] == out_labels[-1]:
+        return None
+    return {(out_labels[-1], x_labels[-1]): 0, (x_labels[-1], out_labels[-1]): 1}.get(tuple(a_labels))
+
+
 def prepare_product(
     A: SparseTensor, x: Tensor, label: Callable[..., Labelling], *options: Any
 ) -> Callable[..., Tensor]:
@@ -138,10 +166,11 @@ def prepare_product(
 
     if needs_cast(A, x):
         return promoting
-    values_first, x_first, arguments, result, shape = _product_recipe(
-        A.pattern.view, A.dense_shape, x.shape, label(A, x, *options)
-    )
-    check_dense_result(shape, "pass sparse=True to matmul or dot_general", A, x)
+    labels = label(A, x, *options)
+    if (kept := _kept_by_layer(*labels)) is not None and suits_layer(A):
+        return prepare_layer(A, x, kept)
+    values_first, x_first, arguments, result, shape = _product_recipe(A.pattern.view, A.dense_shape, x.shape, labels)
+    check_dense_result(shape, _SPARSE_RESULT, A, x)
     product = bound(primitives.spmm, A.pattern.raw_coords, *arguments)
 
     def run(A: SparseTensor, x: Tensor) -> Tensor:

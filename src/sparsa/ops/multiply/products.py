@@ -17,7 +17,7 @@ from sparsa.ops.multiply.contraction import contract_any, map_product, mask_patt
 from sparsa.ops.multiply.dense_contraction import Labelling, Labels, prepare_product
 from sparsa.ops.multiply.sparse_contraction import contract_sparse
 from sparsa.ops.operands import cached_on_shapes, for_product
-from sparsa.ops.operation import operation, prepared, serving
+from sparsa.ops.operation import operation, prepared
 from sparsa.ops.shape.bounds import resize
 from sparsa.ops.shape.slicing import part_of
 from sparsa.ops.shape.triangles import is_full_diagonal
@@ -129,12 +129,6 @@ def matmul(a: Any, b: Any, *, sparse: bool = False) -> Any:
         if is_full_diagonal(b.pattern):
             return _scaled(a, b, -1)  # type: ignore[arg-type]
     return contract_any(a, b, labels, sparse)
-
-
-@serving(torch.nn.functional.linear)
-def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
-    out = matmul(input, weight.mT if weight.ndim > 1 else weight)
-    return out if bias is None else out + (bias.to(out.dtype) if torch.is_autocast_enabled(out.device.type) else bias)
 
 
 @operation(broadcasting(2, 2, masked=True))
