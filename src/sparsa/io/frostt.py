@@ -7,7 +7,7 @@ import torch
 
 from sparsa.create import from_coo
 from sparsa.io import note
-from sparsa.io.table import Table, whole_number, write_records
+from sparsa.io.table import Columns, Table, whole_number, write_records
 from sparsa.tensor import SparseTensor
 
 
@@ -39,14 +39,15 @@ def read(file: TextIO) -> SparseTensor:
         raise table.error(f"expected indices and then a value, separated by spaces, not {' '.join(first)[:60]!r}")
     dtype = facts.dtype if facts else torch.float64
     column = np.complex128 if dtype.is_complex else np.float64 if dtype.is_floating_point else np.int64
-    indices, (values,) = table.records([2**63 - 1] * (len(first) - 1) if shape is None else shape, [column], count)
+    sizes = [2**63 - 1] * (len(first) - 1) if shape is None else shape
+    indices, (values,) = table.records(Columns(sizes, 1, column), count)
     if facts and len(values) < facts.entries:
         raise table.cut_short(f"it has {len(values)} of the {facts.entries} entries that were written")
-    return note.restored(from_coo(indices.long(), values, shape), facts)
+    return note.restored(from_coo(indices, values, shape), facts)
 
 
 def write(file: TextIO, A: SparseTensor) -> None:
     """Any number of dimensions."""
     A, comment = note.flattened(A)
     file.write(f"# {comment}\n")
-    write_records(file, A, [A.values])
+    write_records(file, A, A.values[:, None])

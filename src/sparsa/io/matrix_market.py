@@ -10,20 +10,22 @@ from torch import Tensor
 
 from sparsa.create import from_coo
 from sparsa.io import note
-from sparsa.io.table import Table, write_records
-from sparsa.primitives.indices import numbered, unravel
+from sparsa.io.table import Columns, Table, write_records
+from sparsa.kernels.memory import empty
+from sparsa.kernels.plans import take
+from sparsa.primitives.indices import numbered, true_positions, unravel
 from sparsa.tensor import SparseTensor
 
-_FIELDS: dict[str, list[type]] = {
-    "real": [np.float64],
-    "double": [np.float64],
-    "integer": [np.int64],
-    "unsigned-integer": [np.int64],
-    "complex": [np.float64, np.float64],
-    "pattern": [],
+_FIELDS: dict[str, tuple[int, type[np.generic]]] = {  # how many values a line has, and their type
+    "real": (1, np.float64),
+    "double": (1, np.float64),
+    "integer": (1, np.int64),
+    "unsigned-integer": (1, np.int64),
+    "complex": (2, np.float64),
+    "pattern": (0, np.float64),
 }
 _MIRRORS: dict[str, Callable[[Tensor], Tensor]] = {
-    "symmetric": torch.clone,
+    "symmetric": torch.positive,
     "skew-symmetric": torch.neg,
     "hermitian": torch.conj_physical,
 }
@@ -52,16 +54,17 @@ def _banner(table: Table) -> list[str]:
     return words[1:]
 
 
-def _array_indices(shape: list[int], symmetry: str, count: int) -> Tensor:
+def _array_indices(shape: list[int], symmetry: str, positions: Tensor) -> Tensor:
     """Arrays are listed by columns; symmetric ones by the columns of the lower triangle."""
     if symmetry == "general":
-        return unravel(torch.arange(count), shape[::-1]).flip(0)
-    return torch.triu_indices(shape[0], shape[0], int(symmetry == "skew-symmetric")).flip(0)
+        return unravel(positions, shape[::-1]).flip(0)
+    return take(torch.triu_indices(shape[0], shape[0], int(symmetry == "skew-symmetric")), positions).flip(0)
 
 
 def _mirrored(indices: Tensor, values: Tensor, shape: list[int], symmetry: str) -> tuple[Tensor, Tensor]:
     rows, cols = indices
-    if (rows < cols).any() and (rows > cols).any():
+    gaps = rows - cols
+    if len(gaps) and math.prod(map(int, gaps.aminmax())) < 0:
         lower, upper = indices[:, rows > cols], indices[:, rows < cols].flip(0)
         is_twice = torch.isin(*numbered([lower, upper], shape)[1])
         if is_twice.any():
@@ -72,9 +75,11 @@ def _mirrored(indices: Tensor, values: Tensor, shape: list[int], symmetry: str) 
             )
     if symmetry == "skew-symmetric" and values[rows == cols].any():
         raise ValueError("a skew-symmetric matrix has a zero diagonal, but this does not: check the banner on line 1")
-    return torch.cat([indices, indices[:, rows != cols].flip(0)], 1), torch.cat(
-        [values, _MIRRORS[symmetry](values[rows != cols])]
-    )
+    off_diagonal = true_positions(gaps)
+    both = empty((2, len(gaps) + len(off_diagonal)), indices)
+    for target, own, other in zip(both, (rows, cols), (cols, rows)):
+        torch.cat([own, take(other, off_diagonal)], out=target)
+    return both, torch.cat([values, _MIRRORS[symmetry](take(values, off_diagonal))], out=empty(both.shape[1:], values))
 
 
 def read(file: TextIO) -> SparseTensor:
@@ -87,24 +92,16 @@ def read(file: TextIO) -> SparseTensor:
     if symmetry != "general" and shape != [shape[0]] * 2:
         raise table.error(f"a {symmetry} matrix must be square, not of shape {tuple(shape)}")
     if layout == "coordinate":
-        indices, columns = table.records(shape, _FIELDS[field], sizes[-1])
+        count = sizes[-1]
+    elif symmetry == "general":
+        count = math.prod(shape)
     else:
-        count = (
-            math.prod(shape)
-            if symmetry == "general"
-            else shape[0] * (shape[0] + (-1 if symmetry == "skew-symmetric" else 1)) // 2
-        )
-        _, columns = table.records([], _FIELDS[field], count)
-        indices = _array_indices(shape, symmetry, count)
-    values = (
-        torch.complex(*columns)
-        if field == "complex"
-        else columns[0]
-        if columns
-        else torch.ones(sizes[-1], dtype=torch.float64)
-    )
+        count = shape[0] * (shape[0] + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+    indices, parts = table.records(Columns(shape if layout == "coordinate" else [], *_FIELDS[field]), count)
+    values = torch.complex(*parts) if field == "complex" else parts[0] if len(parts) else parts.new_ones(count)
     if layout == "array":
-        indices, values = indices[:, values != 0], values[values != 0]
+        positions = true_positions(values)
+        indices, values = _array_indices(shape, symmetry, positions), take(values, positions)
     if symmetry != "general":
         indices, values = _mirrored(indices, values, shape, symmetry)
     return note.restored(from_coo(indices, values, shape), note.parse(table.comments))
@@ -117,4 +114,4 @@ def write(file: TextIO, A: SparseTensor) -> None:
     A, comment = note.flattened(A)
     field = "complex" if A.dtype.is_complex else "real" if A.dtype.is_floating_point else "integer"
     file.write(f"%%MatrixMarket matrix coordinate {field} general\n% {comment}\n{A.shape[0]} {A.shape[1]} {A.nnz}\n")
-    write_records(file, A, [A.values.real, A.values.imag] if A.dtype.is_complex else [A.values])
+    write_records(file, A, torch.view_as_real(A.values.resolve_conj()) if A.dtype.is_complex else A.values[:, None])

@@ -54,11 +54,15 @@ def parse(comments: list[str]) -> Note | None:
     return None
 
 
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a, b) or bool((a == b).logical_or_(b.isnan()).all())
+
+
 def restored(A: SparseTensor, note: Note | None) -> SparseTensor:
     """The inverse of `flattened`. Values that were edited since, and no longer fit the noted type, keep the file's."""
     if note is None:
         return A
     values = A.values.to(note.dtype)
-    if (values.to(A.dtype) == A.values).logical_or(A.values.isnan()).all():
+    if values is A.values or _is_same(values.to(A.dtype), A.values):
         A = A.with_values(values)
     return A.with_dense_dim(note.dense_dim).with_blocksize(note.blocksize)

@@ -1,16 +1,25 @@
-"""Lines of indices and values. NumPy parses the numbers, strictly; errors name the line."""
+"""Lines of indices and values. Errors name the line.
+
+A kernel reads a stretch of plain lines. NumPy reads any other stretch, strictly, and finds its faults. SciPy's reader
+would not do: it takes `2,5` and `1.5D+03` for 2 and 1.5, skips extra columns, and can crash on an open last line.
+"""
 
 import contextlib
+import io
+import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sparsa.io.note import is_note
+from sparsa.kernels.memory import as_dtype, empty, index_dtype
+from sparsa.primitives.text import parse_lines, print_lines
 from sparsa.tensor import SparseTensor
 
 _CHUNK_CHARACTERS = 1 << 20
@@ -25,6 +34,17 @@ def whole_number(word: str) -> int | None:
         return None
     number = Decimal(word.translate(_FORTRAN_EXPONENTS))
     return int(number) if -(2**63) <= number < 2**63 and number == int(number) else None
+
+
+class Columns(NamedTuple):
+    """What a line holds: an index within each of `sizes`, then `width` values of a NumPy type."""
+
+    sizes: Sequence[int]
+    width: int
+    type: type[np.generic]
+
+
+Records = tuple[Tensor, Tensor]  # indices `(dims, count)`, from 0, and values `(width, count)`
 
 
 class Table:
@@ -83,25 +103,44 @@ class Table:
             )
         return sizes
 
-    def records(
-        self, sizes: Sequence[int], value_columns: Sequence[type], count: int | None
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The remaining lines: indices from 0, and each column of values. There must be `count`, if it is given."""
-        dtype = np.dtype([("", column) for column in (*[np.int64] * len(sizes), *value_columns)])
-        chunks, found = [np.empty(0, dtype)], 0
-        while lines := self._ahead + self.file.readlines(_CHUNK_CHARACTERS):
-            first, self.line, self._ahead = self.line + 1, self.line + len(lines), []
-            self._check_end(lines[-1], self.line)
-            if next(self._numbered(lines, first), None):
-                chunk = self._chunk(lines, first, dtype, is_pattern=not value_columns)
-                if fault := _first_fault(chunk, sizes, None if count is None else count - found, count):
-                    raise self.error(fault[1], list(self._numbered(lines, first))[fault[0]][0])
-                chunks.append(chunk)
-                found += len(chunk)
+    def records(self, columns: Columns, count: int | None) -> Records:
+        """The remaining lines. There must be `count`, if it is given."""
+        parts, found = list[Records](), 0
+        while text := "".join(self._ahead) or self.file.read(_CHUNK_CHARACTERS) + self.file.readline():
+            self._ahead, room = [], math.inf if count is None else count - found
+            parts.append(self._plain(text, columns, room) or self._any(text, columns, room, count))
+            found += parts[-1][0].shape[1]
         if count is not None and found < count:
             raise self.error(f"the file is cut short: it ends after {found} entries, but its header promises {count}")
-        arrays = [torch.from_numpy(np.concatenate([chunk[name] for chunk in chunks])) for name in dtype.names or ()]
-        return torch.stack(arrays[: len(sizes)]) - 1 if sizes else torch.empty(0, found), arrays[len(sizes) :]
+        indices, values = zip(*parts or [self._any("", columns, 0, count)])
+        return _joined(indices, found), _joined(values, found)
+
+    def _plain(self, text: str, columns: Columns, room: float) -> Records | None:
+        """The records of lines that are all plain and right."""
+        if columns.type is np.complex128:
+            return None
+        body = text.rstrip("\r\n")
+        records = parse_lines(body, columns.sizes, columns.width, columns.type is np.float64)
+        if records is None or (count := records[0].shape[1]) > room:
+            return None
+        self.line += count + max(text.count("\n", len(body)) - 1, 0)
+        self._check_end(text[text.rfind("\n") + 1 :], self.line)
+        return records
+
+    def _any(self, text: str, columns: Columns, room: float, count: int | None) -> Records:
+        """The records of lines in any spelling, with comments among them; or else the first fault."""
+        (sizes, width, kind), lines = columns, io.StringIO(text, newline=None).readlines()
+        first, self.line = self.line + 1, self.line + len(lines)
+        self._check_end("".join(lines[-1:]), self.line)
+        chunk = np.empty(0, np.dtype([("", column) for column in (*[np.int64] * len(sizes), *[kind] * width)]))
+        if next(self._numbered(lines, first), None):
+            chunk = self._chunk(lines, first, chunk.dtype, is_pattern=not width)
+            if fault := _first_fault(chunk, sizes, room, count):
+                raise self.error(fault[1], list(self._numbered(lines, first))[fault[0]][0])
+        fields = [chunk[name] for name in chunk.dtype.names or ()]
+        indices = torch.from_numpy(np.array(fields[: len(sizes)], np.int64).reshape(len(sizes), len(chunk)) - 1)
+        values = torch.from_numpy(np.array(fields[len(sizes) :], kind).reshape(width, len(chunk)))
+        return indices.to(index_dtype(max(sizes, default=0))), values
 
     def _chunk(self, lines: list[str], first: int, dtype: np.dtype, is_pattern: bool) -> np.ndarray:
         with contextlib.suppress(ValueError):
@@ -114,6 +153,10 @@ class Table:
                 if cause := _why_unreadable(words, written, dtype, is_pattern):
                     raise self.error(cause, number) from None
             raise
+
+
+def _joined(parts: Sequence[Tensor], count: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 1, out=empty((len(parts[0]), count), parts[0]))
 
 
 def _parsed(lines: list[str], dtype: np.dtype, comment: str | None = None) -> np.ndarray:
@@ -149,14 +192,8 @@ def _why_unreadable(words: list[str], written: list[str], dtype: np.dtype, is_pa
     return None
 
 
-def _first_fault(
-    chunk: np.ndarray, sizes: Sequence[int], room: int | None, count: int | None
-) -> tuple[int, str] | None:
-    faults = (
-        []
-        if room is None or len(chunk) <= room
-        else [(room, f"more entries than the {count} that the header promises")]
-    )
+def _first_fault(chunk: np.ndarray, sizes: Sequence[int], room: float, count: int | None) -> tuple[int, str] | None:
+    faults = [(int(room), f"more entries than the {count} that the header promises")] if len(chunk) > room else []
     for name, size in zip(chunk.dtype.names or (), sizes):
         for position in np.flatnonzero((chunk[name] < 1) | (chunk[name] > size))[:1]:
             index = chunk[name][position]
@@ -169,11 +206,8 @@ def _first_fault(
     return min(faults, default=None)
 
 
-def write_records(file: TextIO, A: SparseTensor, columns: Sequence[torch.Tensor]) -> None:
-    """A line for each entry: indices from 1, then values, with the digits that give them back exactly."""
-    indices, template = A.indices + 1, " ".join(["%r"] * (A.sparse_dim + len(columns))) + "\n"
-    columns = [column.long() if column.dtype == torch.bool else column for column in (*indices, *columns)]
-    for start in range(0, A.nnz, 1 << 16):
-        file.write(
-            "".join(map(template.__mod__, zip(*(column[start : start + (1 << 16)].tolist() for column in columns))))
-        )
+def write_records(file: TextIO, A: SparseTensor, values: Tensor) -> None:
+    """A line for each entry: indices from 1, then a row of `values`, with the digits that give them back exactly."""
+    dtype = torch.complex128 if values.is_complex() else torch.float64 if values.is_floating_point() else torch.int64
+    for piece in print_lines(A.pattern.columns(), as_dtype(values, dtype)):
+        file.write(piece)

@@ -109,6 +109,15 @@ class LayerKernels(Protocol):
     ) -> Launch | None: ...
 
 
+class TextKernels(Protocol):
+    """Lines of indices and values, to and from text."""
+
+    def parse_lines(
+        self, text: str, sizes: Sequence[int], width: int, is_real: bool, /
+    ) -> tuple[Tensor, Tensor] | None: ...
+    def print_lines(self, indices: Tensor, values: Tensor, /) -> Iterator[str]: ...
+
+
 @functools.cache
 def _load(name: str) -> ModuleType:
     with no_fork:
@@ -171,6 +180,11 @@ def matching_kernels(tensor: Tensor) -> MatchingKernels:
 def layer_kernels(tensor: Tensor) -> LayerKernels | None:
     """Likewise, where a linear layer has kernels of its own."""
     return cast(LayerKernels, _load("cpu.layers")) if backend_name(tensor) == "cpu" else None
+
+
+def text_kernels() -> TextKernels:
+    """Text is always on the host."""
+    return _load("cpu.text")
 
 
 @contextlib.contextmanager
