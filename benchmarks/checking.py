@@ -31,6 +31,7 @@ def _sketch(coords: Any, values: np.ndarray, shape: tuple[int, ...]) -> Sketch:
     places = np.ravel_multi_index(tuple(np.asarray(axis, np.intp) for axis in coords), shape[: len(coords)])
     places = places if inside == 1 else (places[:, None] * inside + np.arange(inside)).ravel()
     terms = values.ravel() * WEIGHTS[places % len(WEIGHTS)]
+    terms = terms.real + terms.imag * math.sqrt(2) if np.iscomplexobj(terms) else terms
     return Sketch(math.prod(shape), np.bincount(places % BUCKETS, terms, BUCKETS))
 
 

@@ -2,9 +2,7 @@
 
 import math
 import operator
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import scipy.io
@@ -161,11 +159,3 @@ def reductions(device: str) -> Iterator[Contest]:
         }
         rivals |= {"SciPy": lambda: matrix.max(1)} if device == "cpu" else {}
         yield Contest(f"{name}, amax(1)", lambda: A.amax(1), rivals)
-
-
-@row("Reading Matrix Market", 1 / 8, covers="read")
-def read(device: str) -> Iterator[Contest]:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, matrix in inputs.suite("matrices", largest=1e6):
-            scipy.io.mmwrite(path := Path(folder, name + ".mtx"), matrix.astype("d"))
-            yield Contest(name, lambda: sparsa.read(path), {"scipy.io": lambda: peers.scipy_io().mmread(path)})

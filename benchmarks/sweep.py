@@ -1,9 +1,7 @@
 """Every other public operation, on a tiny, a medium and a large input."""
 
 import copy
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -254,13 +252,3 @@ def _add_row(size: str) -> None:
 
 for _size in SIZES:
     _add_row(_size)
-
-
-@row("Writing Matrix Market", covers="write")
-def write(device: str) -> Iterator[Contest]:
-    with tempfile.TemporaryDirectory() as folder:
-        for size in ("tiny", "medium"):
-            matrix = inputs.power_law(*SIZES[size]).astype("d")
-            A, ours, theirs = inputs.ours(matrix, device), Path(folder, "ours.mtx"), Path(folder, "theirs.mtx")
-            rivals = {"scipy.io": lambda: peers.scipy_io().mmwrite(theirs, matrix) or theirs}
-            yield Contest(size, lambda: sparsa.write(ours, A) or ours, rivals)
