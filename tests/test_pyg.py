@@ -11,32 +11,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_pyg_layers import EDGES, METADATA, NODES, assert_unchanged, inputs, multigraph, outputs_and_gradients
+from pyg_layers import Own, graph, product, states
+from test_pyg_layers import METADATA, NODES, assert_unchanged, inputs, multigraph, outputs_and_gradients
 from test_pyg_layers import float64 as float64
 from torch_geometric import EdgeIndex, nn
-from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.explain import Explainer, GNNExplainer
-from torch_geometric.utils import scatter, softmax, to_dense_adj, to_torch_csr_tensor
+from torch_geometric.utils import to_torch_csr_tensor
 
 import sparsa
 from sparsa import pyg
 
 pytestmark = pytest.mark.usefixtures("float64")
 full = pytest.mark.full
-
-
-class Own(nn.MessagePassing):
-    """A user's layer, whose message is `function(layer, x_i, x_j)`."""
-
-    def __init__(self, function, **options):
-        super().__init__(**options)
-        self.function, self.lin = function, torch.nn.Linear(4, 4)
-
-    def forward(self, x, edge_index):
-        return self.propagate(edge_index, x=x)
-
-    def message(self, x_i, x_j):
-        return self.function(self, x_i, x_j)
 
 
 class Stack(torch.nn.Module):
@@ -46,18 +32,6 @@ class Stack(torch.nn.Module):
 
     def forward(self, x, edge_index):
         return self.second(self.first(x, edge_index).tanh(), edge_index)
-
-
-def product(layer, x_i, x_j):
-    return x_i * x_j
-
-
-def graph():
-    return torch.randn(NODES, 4), multigraph()
-
-
-def states(model):
-    return {layer.state for layer in pyg.report(model).values()}
 
 
 def unit_gcn(**options):
@@ -124,54 +98,6 @@ def test_aggregations(aggr):
     assert_unchanged(Own(product, aggr=aggr).double(), x, edges[:, edges[1].argsort()])
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
-def written_in_place(layer, x_i, x_j):
-    x_j += x_i
-    x_j[:, 0] = 1
-    return x_j
-
-
-def without_gradient(layer, x_i, x_j):
-    with torch.no_grad():
-        gate = layer.lin(x_i)
-    return gate * x_j
-
-
-def source_written_after_use(layer, x_i, x_j):
-    offset = torch.ones(4)
-    shifted = x_j + offset
-    offset.mul_(3)
-    return shifted * offset
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        written_in_place,
-        without_gradient,
-        source_written_after_use,
-        lambda layer, x_i, x_j: Reversed.apply(x_i * x_j),
-        lambda layer, x_i, x_j: torch.nn.functional.dropout(x_j, 0.5),
-        lambda layer, x_i, x_j: x_j - x_j.mean(0),
-        lambda layer, x_i, x_j: layer.lin(torch.cat([x_i[:, :2], (x_j - x_i)[:, 2:]], 1)).relu_(),
-        lambda layer, x_i, x_j: torch.cat([x_i, x_j], -1),
-        lambda layer, x_i, x_j: torch.ones(len(x_j), 2) * layer.lin.bias[0],
-        lambda layer, x_i, x_j: torch.utils.checkpoint.checkpoint(layer.lin, x_i * x_j, use_reentrant=False),
-    ],
-)
-def test_any_message_keeps_its_meaning(function):
-    assert_unchanged(Own(function), *graph())
-
-
 def test_the_input_may_be_written_to_afterwards():
     class Residual(Own):
         def forward(self, x, edge_index):
@@ -180,65 +106,6 @@ def test_the_input_may_be_written_to_afterwards():
             return x
 
     assert states(assert_unchanged(Residual(product), *graph())) == {"fused"}
-
-
-CALLS, SCALE = 0, 1.0
-
-
-def test_an_own_softmax_sees_and_changes_its_globals(monkeypatch):
-    class Scaling(Own):
-        def message(self, x_i, x_j, index):
-            weights = softmax((x_i * x_j).sum(1) * SCALE, index)
-            weights *= SCALE
-            return x_j * weights[:, None]
-
-    class Counting(Own):
-        def message(self, x_i, x_j, index, size_i):
-            global CALLS
-            CALLS += 1
-            return x_j * softmax((x_i * x_j).sum(1), index, num_nodes=size_i)[:, None]
-
-    for scale in (1.0, 2.0):
-        monkeypatch.setitem(globals(), "SCALE", scale)
-        assert states(assert_unchanged(Scaling(None), *graph())) == {"fused"}
-    before = CALLS
-    assert states(assert_unchanged(Counting(None), *graph())) == {"fused"}
-    assert before + 2 == CALLS
-
-
-def test_an_own_propagate_keeps_its_signature():
-    class Reordered(Own):
-        def forward(self, x, edge_index):
-            return self.propagate(x, edge_index=edge_index)
-
-        def propagate(self, x, edge_index):
-            return 2 * nn.MessagePassing.propagate(self, edge_index, x=x)
-
-    assert_unchanged(Reordered(product), *graph())
-
-
-def test_an_own_aggregate_is_fused():
-    class Scattering(Own):
-        def aggregate(self, inputs, index, edge_index_j, dim_size):
-            into = torch.ones(dim_size, 4)
-            into.index_add_(0, index, inputs)
-            return into + scatter(inputs, edge_index_j, 0, dim_size) + scatter(inputs, index, 0, dim_size, "min")
-
-    assert_unchanged(Scattering(product), *graph())
-
-
-def test_messages_that_a_layer_keeps_are_those_of_its_call():
-    def keep(layer, x_i, x_j):
-        layer.kept = x_j * layer.lin.bias
-        elsewhere.append(x_i * layer.lin.bias)
-        return x_i * x_j
-
-    elsewhere, (x, edges), layer = [], graph(), pyg.accelerate(Own(keep))
-    layer(x, edges)
-    expected = x[edges] * layer.lin.bias
-    layer.lin.bias.data.zero_()
-    assert type(layer.kept) is torch.Tensor
-    torch.testing.assert_close(torch.stack([layer.kept, elsewhere[0]]), expected)
 
 
 @pytest.mark.parametrize("layer", [nn.TransformerConv, pytest.param(nn.GATConv, marks=full)])
@@ -468,37 +335,6 @@ def test_accelerate_refuses_what_is_no_module():
         pyg.accelerate(nn.GCNConv)
 
 
-def test_conversions_keep_direction_order_and_gradients():
-    edges, weight = multigraph(), torch.rand(EDGES, requires_grad=True)
-    data = Data(torch.randn(NODES, 4), edges, edge_weight=weight)
-    A = pyg.from_pyg(data)
-    torch.testing.assert_close(A @ data.x, nn.SimpleConv()(data.x, edges, weight))
-    assert (pyg.to_pyg(A)[0].tolist(), pyg.to_pyg(A)[1] is weight) == (edges.tolist(), True)
-    batch = Batch.from_data_list([data, data])
-    torch.testing.assert_close(pyg.from_pyg(batch).to_dense(), torch.block_diag(A.to_dense(), A.to_dense()))
-    assert torch.equal(pyg.to_pyg(sparsa.stack([A, A]))[0], batch.edge_index)
-    attr = torch.randn(EDGES, 3)
-    torch.testing.assert_close(pyg.from_pyg(edges, attr).to_dense(), to_dense_adj(edges, None, attr)[0].transpose(0, 1))
-    assert pyg.from_pyg(edges, num_nodes=(20, 30)).shape == (30, 20)
-    assert pyg.from_pyg(EdgeIndex(edges, sparse_size=(20, 30))).shape == (30, 20)
-    assert pyg.from_pyg(edges[:, :0]).shape == (0, 0)
-
-
-@pytest.mark.parametrize(
-    ("given", "error", "message"),
-    [
-        (HeteroData(), TypeError, "one edge type"),
-        (Data(num_nodes=3), ValueError, "no edge_index"),
-        (torch.zeros(5, 2, dtype=torch.long), ValueError, r"\(2, edges\)"),
-        (torch.zeros(2, 5), TypeError, "integers"),
-        (Data(edge_index=torch.tensor([[0], [3]]), num_nodes=3), IndexError, "3"),
-    ],
-)
-def test_conversion_errors(given, error, message):
-    with pytest.raises(error, match=message):
-        pyg.from_pyg(given)
-
-
 @full
 def test_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", "pyg_model.py --nodes 500 --epochs 20".split())
@@ -507,17 +343,3 @@ def test_example(monkeypatch, capsys):
     (their_memory, theirs), (our_memory, ours) = ([float(figure) for figure in line] for line in figures)
     assert ours == theirs > 60
     assert our_memory < their_memory / 4
-
-
-def test_a_message_may_ask_for_the_gradients_of_its_steps():
-    class Forces(nn.MessagePassing):
-        def forward(self, x, edge_index):
-            return self.propagate(edge_index, x=x)
-
-        def message(self, x_i, x_j):
-            gap = x_i - x_j
-            return torch.autograd.grad(gap.sin().sum(), gap, create_graph=True)[0]
-
-    x, edges = graph()
-    x.requires_grad_()
-    torch.testing.assert_close(pyg.accelerate(Forces())(x, edges), Forces()(x, edges))

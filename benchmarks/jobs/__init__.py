@@ -10,7 +10,8 @@ OURS = "sparsa"
 class Job(NamedTuple):
     """Each of `scripts` takes what `load` gives, and returns its `measure`, in which all agree within `tolerance`.
 
-    The end of a peer's name may say "1 thread". One whose name says "compiled" has a first run of its own, as we do.
+    Both are pickled for a new process. The data holds no sparse tensor, so that sparsa starts within the timing.
+    A peer's name may say "1 thread"; "compiled", for a first run of its own; and "pyg-lib", for that environment.
     """
 
     title: str

@@ -4,33 +4,37 @@ import argparse
 import importlib
 import json
 import os
+import pickle
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.elsewhere import VARIABLE
 from benchmarks.jobs import NAMES, OURS, Job
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 
-def _process(name: str, script: str, caches: str) -> dict:
-    settings = {"NUMBA_CACHE_DIR": caches, "TORCHINDUCTOR_CACHE_DIR": caches, "MKL_THREADING_LAYER": "GNU"}
-    settings |= {"OMP_NUM_THREADS": "1"} if script.endswith("1 thread") else {}
-    command = [sys.executable, "-m", "benchmarks.jobs.process", name, script]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+def _process(script: str, work: bytes, caches: str) -> dict:
+    if not (python := os.environ.get(VARIABLE) if "pyg-lib" in script else sys.executable):
+        return {"failed": f"skipped, as {VARIABLE} is not set: see `make pyg-peers`"}
+    settings = {"NUMBA_CACHE_DIR": caches, "TORCHINDUCTOR_CACHE_DIR": caches}
+    settings |= {"OMP_NUM_THREADS": "1"} if "1 thread" in script else {}
+    command = [python, "-m", "benchmarks.jobs.process"]
+    done = subprocess.run(command, input=work, env=os.environ | settings, capture_output=True)
     if done.returncode:
-        return {"failed": done.stderr.strip().rpartition("\n")[2][:120] or f"exit status {done.returncode}"}
+        return {"failed": done.stderr.decode().strip().rpartition("\n")[2][:120] or f"exit status {done.returncode}"}
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _measured(name: str, script: str) -> dict:
+def _measured(script: str, work: bytes) -> dict:
     """A script that compiles runs twice: as on a new machine, and then with its caches filled."""
     with tempfile.TemporaryDirectory() as caches:
-        figures = _process(name, script, caches)
+        figures = _process(script, work, caches)
         if "seconds" in figures and (script == OURS or "compiled" in script):
-            figures = _process(name, script, caches) | {"first_seconds": figures["seconds"]}
+            figures = _process(script, work, caches) | {"first_seconds": figures["seconds"]}
     print(f"  {script:36}", *(f"{key} {value}" for key, value in figures.items()), sep="  ", flush=True)
     return figures
 
@@ -56,7 +60,9 @@ def main() -> str | None:
     for name in options.jobs:
         job = importlib.import_module(f"benchmarks.jobs.{name}").JOB
         print(f"{job.title} (result: {job.measure})", flush=True)
-        if summary := _summary(job, {script: _measured(name, script) for script in job.scripts}):
+        data = job.load()
+        runs = {script: _measured(script, pickle.dumps((call, data))) for script, call in job.scripts.items()}
+        if summary := _summary(job, runs):
             summaries[name] = summary
             print(f"= {summary['ratio']}× {summary['peer']}\n")
     if summaries:

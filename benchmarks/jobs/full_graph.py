@@ -1,6 +1,7 @@
 """A PyG model trained on a whole graph. sparsa's script differs by one line."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,8 +39,8 @@ def train(data: Data, convert: Callable[[Module], Module] = lambda model: model)
 
 
 SCRIPTS = {
-    OURS: lambda data: train(data, sparsa.pyg.accelerate),
+    OURS: partial(train, convert=sparsa.pyg.accelerate),
     "PyG": train,
-    "PyG compiled, 1 thread": lambda data: train(data, torch.compile),  # on two, its atomic adds are far slower
+    "PyG compiled, 1 thread": partial(train, convert=torch.compile),  # on two, its atomic adds are far slower
 }
 JOB = Job("A PyG model on a whole graph", load, SCRIPTS, "test accuracy", 0.005)

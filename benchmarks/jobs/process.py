@@ -1,8 +1,12 @@
-"""`python -m benchmarks.jobs.process JOB SCRIPT` runs one script, and prints its figures as a last line of JSON."""
+"""Runs the script and the data that are pickled on standard input, and prints its figures as a last line of JSON.
+
+pyg-lib's environment runs this too, so it never imports sparsa.
+"""
 
 import importlib
 import json
-import resource
+import pickle
+import re
 import sys
 import time
 import warnings
@@ -13,9 +17,12 @@ from benchmarks.mkl_on_amd import lift_vendor_check
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 warnings.simplefilter("ignore")
 lift_vendor_check()  # before torch is imported
-job = importlib.import_module(f"benchmarks.jobs.{sys.argv[1]}").JOB
-data = job.load()
+torch = importlib.import_module("torch")
+importlib.import_module("torch._dynamo")  # an optimizer would take a second for this, but not where PyG is imported
+script, data = pickle.load(sys.stdin.buffer)
+torch.manual_seed(0)
+Path("/proc/self/clear_refs").write_text("5")  # unpickling held the data twice
 start = time.perf_counter()
-result = job.scripts[sys.argv[2]](data)
-seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps({"seconds": round(seconds, 2), "peak_mb": round(peak * 1024 / 1e6), "result": float(f"{result:.4g}")}))
+result = script(data)
+seconds, kilobytes = time.perf_counter() - start, re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+print(json.dumps({"seconds": round(seconds, 2), "peak_mb": round(int(kilobytes[0]) / 977), "result": round(result, 5)}))

@@ -1,26 +1,32 @@
 """A graph isomorphism network that classifies molecules, in shuffled batches of 128."""
 
 from collections.abc import Callable
+from functools import partial
 
 import graph_classification
 import torch
 from example_data import molecules
-from graph_classification import Graphs
 from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GINConv, global_mean_pool
 
+import sparsa
 from benchmarks import inputs
 from benchmarks.jobs import OURS, Job
 
 EPOCHS = 30
+Molecules = list[tuple[Tensor, Tensor, int]]  # the edges, the kind of each atom, and the class
 
 
-def load() -> tuple[Graphs, list[Data]]:
-    torch.manual_seed(0)
+def load() -> Molecules:
     graphs = molecules(next(map(str, inputs.files("batches/NCI1.npz")), None))
-    return graphs, [Data(kinds, edges.indices, y=torch.tensor([label])) for edges, kinds, label in graphs]
+    return [(edges.indices, kinds.clone(), label) for edges, kinds, label in graphs]
+
+
+def with_sparsa(given: Molecules) -> float:
+    graphs = [(sparsa.from_coo(edges, shape=(len(kinds),) * 2), kinds, label) for edges, kinds, label in given]
+    return graph_classification.run(graphs, EPOCHS)
 
 
 class GIN(graph_classification.GIN):
@@ -37,7 +43,8 @@ class GIN(graph_classification.GIN):
         return self.classify(global_mean_pool(x, batch, size))
 
 
-def with_pyg(graphs: list[Data], convert: Callable[[nn.Module], nn.Module] = lambda model: model) -> float:
+def with_pyg(given: Molecules, convert: Callable[[nn.Module], nn.Module] = lambda model: model) -> float:
+    graphs = [Data(kinds, edges, y=torch.tensor([label])) for edges, kinds, label in given]
     train, test = torch.utils.data.random_split(graphs, [0.9, 0.1])
     model = GIN(max(int(graph.x.max()) for graph in graphs) + 1, max(int(graph.y) for graph in graphs) + 1)
     optimizer, training = torch.optim.Adam(model.parameters(), lr=0.005), convert(model)
@@ -54,8 +61,8 @@ def with_pyg(graphs: list[Data], convert: Callable[[nn.Module], nn.Module] = lam
 
 
 SCRIPTS = {
-    OURS: lambda data: graph_classification.run(data[0], EPOCHS),
-    "PyG": lambda data: with_pyg(data[1]),
-    "PyG compiled, 1 thread": lambda data: with_pyg(data[1], lambda model: torch.compile(model, dynamic=True)),
+    OURS: with_sparsa,
+    "PyG": with_pyg,
+    "PyG compiled, 1 thread": partial(with_pyg, convert=partial(torch.compile, dynamic=True)),
 }
 JOB = Job("Classifying small graphs", load, SCRIPTS, "test accuracy", 0.03)

@@ -1,4 +1,4 @@
-"""The private torch calls behind the stand-ins of messages. Each has a canary in `tests/test_messages.py`."""
+"""The private torch calls behind the stand-ins of messages. Each has a canary in `tests/test_stand_ins.py`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
