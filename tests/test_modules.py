@@ -269,10 +269,29 @@ def test_an_ensemble_needs_one_pattern():
         run(A, B)
 
 
+def run_on_two_ranks(code, folder, *arguments):
+    """Calls the `work(rank)` that `code` defines, which returns its DDP wrapper."""
+    (folder / "train.py").write_text(f"""
+import sys, torch, sparsa, torch.distributed as dist
+{code}
+def main(rank):
+    dist.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
+    wrapped = work(rank)
+    dist.barrier()
+    del wrapped
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork" if sys.platform == "linux" else "spawn")
+    print("done")
+""")
+    launch = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    assert run_python(launch, folder / "train.py", folder / "store", *arguments) == "done"
+
+
 @pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.full)])
 def test_ddp_brings_ranks_to_one_pattern(tmp_path, mode):
-    (tmp_path / "train.py").write_text("""
-import sys, torch, sparsa, torch.distributed as dist
+    code = """
 from sparsa.nn import SparseLinear, SparseParameter
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -292,7 +311,6 @@ class Model(torch.nn.Module):
         return self.graph() @ (self.resized() @ (self.layer(x) + self.blocked(x)))
 
 def work(rank):
-    dist.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
     model = Model(rank)
     wrapped = DDP(torch.compile(model, backend="eager", fullgraph=True) if sys.argv[2] == "compiled" else model)
     for _ in range(2):
@@ -304,16 +322,9 @@ def work(rank):
     assert model.resized.values.grad.tolist() == [6, 192]
     assert model.counts.values.tolist() == [1, 2, 3]
     assert model.own().to_dense()[rank].tolist() == [1, 0]
-    dist.barrier()
-    del wrapped
-    dist.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork" if sys.platform == "linux" else "spawn")
-    print("done")
-""")
-    code = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
-    assert run_python(code, tmp_path / "train.py", tmp_path / "store", mode) == "done"
+    return wrapped
+"""
+    run_on_two_ranks(code, tmp_path, mode)
 
 
 # Fixed graphs

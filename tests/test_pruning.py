@@ -14,6 +14,7 @@ from torch.ao.pruning import FakeSparsity
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
+import sparsa
 from sparsa.nn import SparseLinear, densify, load_sparse, sparsify
 
 pytestmark = pytest.mark.filterwarnings("ignore::sparsa.SparseEfficiencyWarning", "ignore:.*nested tensors is in proto")
@@ -154,6 +155,12 @@ class Renamed(nn.Linear):
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
+
+
+def test_a_subclass_loses_no_method():
+    mixed = type("Mixed", (nn.Linear, type("Mixin", (), {"describe": str})), {})
+    own = type("Own", (SparseLinear,), {})
+    assert type(sparsify(_zeroed(mixed(5, 5)))) is mixed and type(densify(own(sparsa.eye(2)))) is own
 
 
 def test_subclasses_hooks_and_shared_layers():

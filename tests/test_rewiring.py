@@ -6,7 +6,8 @@ from collections import defaultdict
 import pytest
 import rigl
 import torch
-from support import KINDS, make, matrix, run_python
+from support import KINDS, make, matrix
+from test_modules import run_on_two_ranks
 from torch import optim
 
 import sparsa
@@ -129,12 +130,10 @@ def test_rigl_beats_a_fixed_pattern_of_the_same_size(monkeypatch, capsys):
 
 @pytest.mark.full
 def test_ddp_follows_a_rewiring(tmp_path):
-    (tmp_path / "train.py").write_text("""
-import sys, torch, sparsa, torch.distributed as dist
+    code = """
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 def work(rank):
-    dist.init_process_group("gloo", "file://" + sys.argv[1], world_size=2, rank=rank)
     layer = torch.nn.Linear(2, 2, bias=False)
     layer.weight.data = torch.eye(2).roll(rank, 0)
     wrapped = DDP(sparsa.nn.sparsify(layer, min_sparsity=0.5), gradient_as_bucket_view=True)
@@ -144,13 +143,6 @@ def work(rank):
         layer.zero_grad(set_to_none=False)
         wrapped(torch.tensor([1.0, 10]) * (rank + 1)).sum().backward()
         assert layer.weight.values.grad.tolist() == [1.5 * 10**column for column in columns]
-    dist.barrier()
-    del wrapped
-    dist.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork" if sys.platform == "linux" else "spawn")
-    print("done")
-""")
-    code = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
-    assert run_python(code, tmp_path / "train.py", tmp_path / "store") == "done"
+    return wrapped
+"""
+    run_on_two_ranks(code, tmp_path)

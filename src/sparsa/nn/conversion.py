@@ -104,7 +104,7 @@ def densify(model: M) -> M:
     """Turn every `SparseLinear` into a plain layer of its original class, in place. Build the optimizer afterwards.
 
     Pruned weights become zeros with no mask, as after `torch.nn.utils.prune.remove`. Tied weights stay tied, and
-    frozen ones frozen. A layer that was built sparse becomes a `torch.nn.Linear`.
+    frozen ones frozen. A layer that was built sparse becomes a `torch.nn.Linear`, but a subclass of yours stays.
 
     Args:
         model: Any module, which is also the result. If the call fails, it is unchanged.
@@ -115,7 +115,7 @@ def densify(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    layers = [module for module in model.modules() if isinstance(module, SparseLinear)]
+    layers = [module for module in model.modules() if type(module) is SparseLinear]
     sparse = {id(layer.weight.values): layer.weight for layer in layers}
     dense = {key: nn.Parameter(_dense(weight), weight.values.requires_grad) for key, weight in sparse.items()}
     with undone_on_error(model):

@@ -13,7 +13,8 @@ from sparsa.torch_internals import is_plain
 from sparsa.torch_internals.surgery import drop_hook, pruning_hooks
 
 _CONV1D = "transformers.pytorch_utils", "Conv1D"  # by name, so that nothing imports transformers
-_REPLACEABLE = ("reset_parameters", "extra_repr")
+_REPLACEABLE = frozenset(["reset_parameters", "extra_repr"])
+_BEHAVIOUR = frozenset(["__call__", "__getattr__", "__getattribute__", "__setattr__"])
 
 
 class DenseLayer(NamedTuple):
@@ -67,12 +68,13 @@ def _parametrized_weight(chain: nn.Module) -> tuple[Tensor, Tensor | None]:
 
 def _is_transposed(kind: type) -> bool | None:
     """`None` unless the class is a linear layer that would lose no behaviour of its own."""
-    for each in kind.__mro__:
-        if each is nn.Linear or (each.__module__, each.__name__) == _CONV1D:
-            return each is not nn.Linear
-        if any(name == "__call__" or not (name.startswith("__") or name in _REPLACEABLE) for name in vars(each)):
-            break
-    return None
+    base = next(
+        (each for each in kind.__mro__ if each is nn.Linear or (each.__module__, each.__name__) == _CONV1D), None
+    )
+    if base is None:
+        return None
+    added = {name for each in kind.__mro__ if each not in base.__mro__ for name in vars(each)} - _REPLACEABLE
+    return None if any(name in _BEHAVIOUR or not name.startswith("__") for name in added) else base is not nn.Linear
 
 
 def _sources(module: nn.Module) -> tuple[Tensor, ...]:

@@ -45,7 +45,7 @@ class SparseLinear(torch.nn.Module):
     """
 
     bias: Tensor | None
-    origin = Origin()  # for layers that were pickled without one
+    _origin = Origin()  # for layers that were pickled without one
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class SparseLinear(torch.nn.Module):
         self._take(SparseParameter(weight.with_blocksize(blocksize), mask=mask), Origin())
 
     def _take(self, weight: SparseParameter, origin: Origin) -> None:
-        self.weight, self.origin, shape = weight, origin, weight.pattern.shape
+        self.weight, self._origin, shape = weight, origin, weight.pattern.shape
         self.out_features, self.in_features = reversed(shape) if origin.is_transposed else shape
         self.register_load_state_dict_pre_hook(_make_room)
 
@@ -89,7 +89,7 @@ class SparseLinear(torch.nn.Module):
         if x.is_nested:
             return self._on_nested(x)
         weight = self.weight()
-        return torch.nn.functional.linear(x, weight.T if self.origin.is_transposed else weight, self.bias)
+        return torch.nn.functional.linear(x, weight.T if self._origin.is_transposed else weight, self.bias)
 
     def _on_nested(self, x: Tensor) -> Tensor:
         if x.layout == torch.jagged:
@@ -115,7 +115,7 @@ def become_sparse(layer: torch.nn.Module, weight: SparseParameter, origin: Origi
 
 def become_dense(layer: SparseLinear, weight: torch.nn.Parameter) -> None:
     """The way back."""
-    origin, others = vars(layer).pop("origin", Origin()), dict(layer.named_parameters(recurse=False))
+    origin, others = vars(layer).pop("_origin", Origin()), dict(layer.named_parameters(recurse=False))
     drop_hook(layer, _make_room)
     del layer.weight
     if origin.is_transposed:
@@ -135,7 +135,7 @@ def _make_room(module: SparseLinear, state: dict[str, Any], prefix: str, *report
         signed, values, _ = state_after_loading(module.weight, state, prefix + "weight.")
         shape = (*signed.pattern.shape, *values.shape[3 if signed.pattern.blocksize else 1 :])
         _check_size(
-            "weight", shape, (module.out_features, module.in_features)[:: -1 if module.origin.is_transposed else 1]
+            "weight", shape, (module.out_features, module.in_features)[:: -1 if module._origin.is_transposed else 1]
         )
         if module.bias is not None:
             bias = state.get(prefix + "bias", module.bias)
