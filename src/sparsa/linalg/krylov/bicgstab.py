@@ -1,4 +1,4 @@
-"""Van der Vorst's BiCGSTAB, for general matrices. The preconditioner is on the right, so residuals are the true ones."""
+"""Van der Vorst's BiCGSTAB, for general matrices. It is preconditioned on the right, which keeps the residual."""
 
 from torch import Tensor
 
@@ -34,7 +34,7 @@ def _step(s: State) -> None:
 
 
 def bicgstab(operator: Operator, b: Tensor, goal: Tensor, budget: int) -> Progress:
-    """A `Cycle`. Its shadow residual is random, as `b` itself would break down on matrices as plain as a permutation."""
+    """A `Cycle`. Its shadow residual is random, as `b` itself breaks down on a matrix as plain as a swap."""
     variables = operator.variables(b, goal, "shadow p v y t", "", "rho alpha beta omega")
     variables.vectors["shadow"].copy_(fixed_random(b.shape[1], 1, b))
     return iterate(_start, _step, variables, budget)

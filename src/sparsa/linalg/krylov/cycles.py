@@ -64,7 +64,7 @@ def stop_unless(s: State, is_sound: Tensor) -> None:
 
 
 def iterate(start: Step, step: Step, variables: Variables, budget: int, total: Total | None = None) -> Progress:
-    """Take `start`, and then `step` until no column runs. Looking waits for the device, so it is done ever more seldom."""
+    """Take `start`, and then `step` until no column runs. Looking waits for the device, so it grows rarer."""
     repeating(start, variables, total)(1)
     repeat, scalars, steps = repeating(step, variables, total), variables.scalars, 0
     while steps < budget:
