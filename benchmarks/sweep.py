@@ -226,7 +226,7 @@ OPERATIONS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
 UNTIMED = {
     "reads or sets an attribute": """blocksize dense_dim dense_shape device dtype is_coalesced ndim nnz pattern
         requires_grad requires_grad_ shape size sparse_dim values detach cleared SparseTensor
-        dim is_complex is_cuda is_floating_point is_meta""",
+        dim is_complex is_cuda is_floating_point is_meta item""",
     "a setting of the cache": "clear_cache set_cache_budget",
     "torch's copy of the arrays": "cpu cuda pin_memory copy_ share_memory_",
     "JAX's own conversions take the time": "from_jax to_jax",
@@ -236,18 +236,21 @@ UNTIMED = {
 }
 
 
+def contests_of(operations: dict[str, tuple], operands: Operands) -> Iterator[Contest]:
+    """A contest for each line of a table such as `OPERATIONS`."""
+    for label, (ours, *rivals) in operations.items():
+        named = dict(zip(("torch", "SciPy") if operands.device == "cpu" else ("torch",), rivals))
+        calls = {name: lambda f=f: f(operands) for name, f in named.items() if f}
+        yield Contest(label, ours, calls, lambda: (operands.renewed(ours.__code__.co_names),))
+
+
 def _add_row(size: str) -> None:
     covered = " ".join(label.partition(",")[0] for label in OPERATIONS)
 
     @row(f"Other operations, {size}", 3, 3, covers=covered, again=(3, 3))
     def contests(device: str) -> Iterator[Contest]:
-        if SIZES[size][1] > inputs.LARGEST:
-            return
-        operands = Operands(*SIZES[size], device)
-        for label, (ours, *rivals) in OPERATIONS.items():
-            named = dict(zip(("torch", "SciPy") if device == "cpu" else ("torch",), rivals))
-            calls = {name: lambda f=f: f(operands) for name, f in named.items() if f}
-            yield Contest(label, ours, calls, lambda: (operands.renewed(ours.__code__.co_names),))
+        if SIZES[size][1] <= inputs.LARGEST:
+            yield from contests_of(OPERATIONS, Operands(*SIZES[size], device))
 
 
 for _size in SIZES:

@@ -12,7 +12,24 @@ from sparsa.ops.multiply.contraction import dense_einsum
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else standin.install()
 # These check the caller's indices, or find anew how many entries there are, on every call.
-SELECTIONS = {"squeeze", "item", "slices", "last", "picks", "pairs", "index_select", "unbind", "linear"}
+SELECTIONS = {
+    "squeeze",
+    "item",
+    "slices",
+    "last",
+    "picks",
+    "pairs",
+    "index_select",
+    "unbind",
+    "linear",
+    "kronsum",
+    "nonzero",
+    "assign_zero",
+    "assign_number",
+    "assign_dense",
+    "assign_sparse",
+    "assign_last",
+}
 
 
 def _moved(case):

@@ -17,6 +17,7 @@ class Row(NamedTuple):
     extras: Callable = lambda t: ()  # shapes of dense operands, and kinds of sparse ones
     only: str = ""  # "plain", "hybrid"
     dtypes: str = "all"  # or "ordered", "inexact", "real"
+    maps: bool = True  # false if the result's shape depends on the entries, so that `sparsa.vmap` refuses it
     full_row: bool = False  # whether the tensor needs a row with no gaps for the result not to be all zeros
 
 
@@ -100,6 +101,75 @@ def _diagonal_of(x):
     return x.diagonal(0, -2, -1)
 
 
+def _stored_only(name, t):
+    """A reduction over the stored entries of each row."""
+    dims, stored = (0, t.col + 1), t.stored.expand_as(t.layers)
+    count, lowest = stored.sum(dims), t.layers.masked_fill(~stored, -math.inf)
+    if name == "count":
+        return count
+    if name == "argmax":
+        return lowest.amax(0).argmax(t.col).masked_fill(count == 0, -1)
+    if name == "logsumexp":
+        totals = lowest.exp().sum(dims)
+        return (totals + (count == 0)).log().masked_fill(count == 0, -math.inf)
+    mean = _over_stored("mean", t.layers, stored, dims)
+    return _over_stored("mean", (t.layers - mean.unsqueeze(t.col)) ** 2, stored, dims)
+
+
+def _log_softmax(t):
+    totals = _stored_only("logsumexp", t).nan_to_num(neginf=0)
+    return ((t.layers - totals.unsqueeze(t.col)) * t.stored).sum(0)
+
+
+def _weighing(run, oracle=None, **options):
+    """For a result with no gradient, which must broadcast against the tensor: it scales the tensor."""
+    return Row(
+        lambda A, *rest: A * run(A, *rest).to(A.dtype),
+        oracle and (lambda t, *rest: t.dense * oracle(t, *rest).to(t.dense.dtype)),
+        **options,
+    )
+
+
+def _assigning(key, extras=lambda t: (), value=None):
+    def run(A, *given):
+        A = A.clone()
+        A[key] = given[0] if given else value
+        return A
+
+    return Row(run, extras=extras)
+
+
+def _with_diagonal(t, d):
+    lines = t.dense.movedim((t.row, t.col), (-2, -1))
+    d = d.movedim(0, -1).expand(*lines.shape[:-2], -1)
+    return lines.diagonal_scatter(d, 1, -2, -1).movedim((-2, -1), (t.row, t.col))
+
+
+def _kronsum(t, B):
+    A, letters = t.dense.narrow(t.col, 0, t.n), "h" * len(t.channels)
+    first = torch.einsum(f"kl,...ij{letters}->...kilj{letters}", torch.eye(2, dtype=B.dtype), A)
+    second = torch.einsum(f"kl{letters},ij->kilj{letters}", B, torch.eye(t.n, dtype=B.dtype))
+    return (first + second).reshape(*t.batch, 2 * t.n, 2 * t.n, *t.channels)
+
+
+def _square(A):
+    return A[(*[slice(None)] * (A.sparse_dim - 1), slice(A.shape[A.sparse_dim - 2]))]
+
+
+def _bmat(t, B):
+    right = torch.cat([torch.zeros_like(B), B], t.row)
+    return torch.cat([torch.cat([t.dense, t.dense], t.row), right], t.col)
+
+
+def _bands(A, d):
+    return A * sparsa.diags([d, 2, d[1:]], [0, 1, -1], (4, 6))
+
+
+def _marks(A):
+    """Ones at the entries, so that what is derived from them does not depend on the values."""
+    return A.with_values(torch.ones(A.values.shape, dtype=torch.bool, device=A.device))
+
+
 PICKS = [1, 0, 1, -1]
 TABLE = {
     "to_dense": _same(lambda A: A.to_dense()),
@@ -113,6 +183,7 @@ TABLE = {
         lambda A: A.resize([size + 1 for size in A.shape]), lambda t: functional.pad(t.dense, (0, 1) * len(t.shape))
     ),
     "mT": Row(lambda A: A.mT, lambda t: t.dense.transpose(t.row, t.col)),
+    "mH": Row(lambda A: A.mH, lambda t: t.dense.transpose(t.row, t.col).conj()),
     "transpose": Row(lambda A: A.transpose(0, -1)),
     "permute": Row(lambda A: A.permute(*range(1, A.ndim), 0)),
     "reshape": Row(lambda A: A.reshape(3, -1, 2)),
@@ -137,6 +208,43 @@ TABLE = {
     "stack_last": Row(lambda A, B: torch.stack([A, B], -1), extras=lambda t: [t.like()]),
     "block_diag": Row(lambda A, B: sparsa.block_diag([A, B]), _block_diag, lambda t: [t.like(*t.batch, 3, 2)]),
     "kron": Row(sparsa.kron, _kron, lambda t: [t.like(2, 3)]),
+    "kronsum": Row(lambda A, B: sparsa.kronsum(_square(A), B), _kronsum, lambda t: [t.like(2, 2)], full_row=True),
+    "bmat": Row(lambda A, B: sparsa.bmat([[A, None], [A, B]]), _bmat, lambda t: [t.like(*t.batch, t.n, 2)]),
+    "diags": Row(
+        _bands,
+        lambda t, d: t.dense * functional.pad(d.diag() + d[1:].diag(-1), (0, 2)) + 2 * t.dense.triu(1).tril(1),
+        lambda t: [(4,)],
+        "plain",
+        full_row=True,
+    ),
+    "with_diagonal": Row(lambda A, d: A.with_diagonal(d, 1), _with_diagonal, lambda t: [(t.n, *t.channels)]),
+    "assign_zero": _assigning((1, slice(1, None)), value=0),
+    "assign_number": _assigning((-1, 2), value=2),
+    "assign_dense": _assigning(([1, 0], slice(1, 3)), lambda t: [(2, 2, *t.shape[2:])]),
+    "assign_sparse": _assigning((slice(1), ...), lambda t: [t.like(1, *t.kind.sparse[1:])]),
+    "assign_last": _assigning((..., 1), lambda t: [t.shape[-2:-1]]),
+    "coalesce_mean": Row(
+        lambda A: A.coalesce("mean"), lambda t: t.dense / t.stored.sum(0).clamp(min=1), dtypes="inexact"
+    ),
+    "compact": Row(
+        lambda A: A.compact(1)[0],
+        lambda t: t.dense[:, t.stored[0].transpose(0, 1).flatten(1).any(1)],
+        maps=False,
+    ),
+    "nonzero": _weighing(
+        lambda A: _marks(A).nonzero().sum() % 7 + 1, lambda t: t.stored[0].nonzero().sum() % 7 + 1, maps=False
+    ),
+    "where": Row(lambda A, B: torch.where(A > 0.1, A, B), extras=lambda t: [t.like()], dtypes="real", full_row=True),
+    "where_dense": Row(
+        lambda A, B: A.where(torch.arange(A.shape[-1], device=A.device) % 2 == 0, B), extras=lambda t: [t.like()]
+    ),
+    "masked_fill": Row(lambda A, B: (A + B).masked_fill(B < -0.1, 3), extras=lambda t: [t.like()], dtypes="real"),
+    "logic": Row(
+        lambda A, B: (A + B) * (((A != 0) | (B != 0)) ^ ((A > 0) & (B > 0))),
+        None,
+        lambda t: [t.like()],
+        dtypes="ordered",
+    ),
     "add": Row(lambda A, B: A + B, extras=lambda t: [t.like()]),
     "add_itself": Row(lambda A: A + A),
     "add_broadcast": Row(lambda A, B: B + A, extras=lambda t: [t.like(2, *[1] * len(t.batch), 1, t.m)]),
@@ -161,6 +269,15 @@ TABLE = {
     "mean": Row(lambda A: A.mean((0, -1)), dtypes="inexact"),
     "amax": Row(lambda A: A.amax(1), dtypes="ordered"),
     "amin": Row(lambda A: A.amin((0, -1)), dtypes="ordered"),
+    "max": Row(lambda A: A.max(1)[0], dtypes="ordered"),
+    "min": Row(lambda A: torch.min(A, axis=-1, keepdim=True)[0], dtypes="ordered"),
+    "argmax": _weighing(lambda A: A.argmax(1, keepdim=True) + 1, dtypes="ordered"),
+    "argmin": _weighing(lambda A: A.argmin() % 5 + 1, dtypes="ordered"),
+    "any": _weighing(lambda A: (A > 0).any(0, keepdim=True), dtypes="ordered"),
+    "all": _weighing(lambda A: A.all(-1, keepdim=True) + 1, full_row=True),
+    "count_nonzero": _weighing(lambda A: A.count_nonzero(0)),
+    "var": Row(lambda A: A.var(1), dtypes="inexact"),
+    "std": Row(lambda A: A.std((0, -1), correction=0), dtypes="inexact"),
     "prod": Row(lambda A: A.prod(-1), full_row=True),
     "prod_by_channel": Row(
         lambda A: A.prod(A.sparse_dim - 1),
@@ -174,6 +291,21 @@ TABLE = {
         lambda t: _softmax(t.layers, t.stored, (0, t.col + 1)).sum(0),
         dtypes="real",
     ),
+    "log_softmax": Row(lambda A: A.log_softmax(A.sparse_dim - 1), _log_softmax, dtypes="real"),
+    "reduce_var": Row(lambda A: A.reduce("var", A.sparse_dim - 1), lambda t: _stored_only("var", t), dtypes="real"),
+    "reduce_logsumexp": Row(
+        lambda A: A.reduce("logsumexp", A.sparse_dim - 1).nan_to_num(neginf=0),
+        lambda t: _stored_only("logsumexp", t).nan_to_num(neginf=0),
+        dtypes="real",
+    ),
+    **{
+        f"reduce_{name}": _weighing(
+            lambda A, name=name: A.reduce(name, A.sparse_dim - 1, keepdim=True) + 2,
+            lambda t, name=name: _stored_only(name, t).unsqueeze(t.col) + 2,
+            dtypes="real",
+        )
+        for name in ("argmax", "count")
+    },
     "softmax_first": Row(lambda A: A.softmax(0), lambda t: _softmax(t.layers, t.stored, (0, 1)).sum(0), dtypes="real"),
     "matmul": Row(lambda A, X: A @ X, extras=lambda t: [(*t.batch, t.m, 3)], only="plain"),
     "matmul_broadcast": Row(lambda A, X: A @ X, extras=lambda t: [(2, *[1] * len(t.batch), t.m, 3)], only="plain"),
@@ -205,6 +337,7 @@ TABLE = {
         lambda A, d: A @ sparsa.diag(d, (6, 3)), lambda t, d: t.dense[..., :3] * d, lambda t: [(3,)], "plain"
     ),
     "sddmm": Row(sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(*t.batch, t.n, 3), (3, t.m)], "plain"),
+    "sddmm_vectors": Row(sparsa.sddmm, lambda t, x, y: t.dense * x.outer(y), lambda t: [(t.n,), (t.m,)], "plain"),
     "sddmm_broadcast": Row(
         sparsa.sddmm, lambda t, X, Y: t.dense * (X @ Y), lambda t: [(t.n, 3), (2, 1, 3, t.m)], "plain"
     ),

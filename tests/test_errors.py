@@ -45,7 +45,7 @@ BAD = [
     (lambda: A @ ones(3, device="meta"), ValueError, "cpu and meta"),
     (lambda: ones(2, device="meta") @ A, ValueError, "meta"),
     (lambda: A * ones(3, device="meta"), ValueError, "cpu and meta"),
-    (lambda: A @ np.ones(3), TypeError, "ndarray"),
+    (lambda: A @ np.array(["a"] * 3), TypeError, "NumPy operand"),
     (lambda: A @ ones(3, 3).to_sparse(), TypeError, "from_torch"),
     (lambda: HYBRID @ ones(3, 2), ValueError, "bspmm.*einsum"),
     (lambda: sparsa.bspmm(HYBRID, ones(3, 4, 3)), ValueError, "do not broadcast"),

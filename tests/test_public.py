@@ -19,7 +19,7 @@ METHODS = [name for name in dir(sparsa.SparseTensor) if not name.startswith("_")
 
 def test_public_names():
     expected = """Pattern ResultTooLargeError SparseEfficiencyError SparseEfficiencyWarning SparseTensor attention
-        bilinear_diag block_diag bsddmm bspmm bspspmm cat clear_cache count_stored diag diags
+        bilinear_diag block_diag bmat bsddmm bspmm bspspmm cat clear_cache count_stored diag diags
         distributed dot_general einsum
         extract eye from_coo from_csc from_csr from_dense from_jax from_scipy from_torch kron kronsum
         matmul matmul_diag nn

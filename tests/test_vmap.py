@@ -10,7 +10,7 @@ import sparsa
 from sparsa.kernels import cpu
 
 
-@pytest.mark.parametrize("name", [name for name in TABLE if not name.startswith("diagonal_")])
+@pytest.mark.parametrize("name", [name for name in TABLE if TABLE[name].maps and not name.startswith("diagonal_")])
 def test_every_operation(name):
     cases = [Case(name, "hybrid" if TABLE[name].only == "hybrid" else "repeats") for _ in range(3)]
     for case, count in zip(cases, (9, 0, 5)):

@@ -29,9 +29,10 @@ from sparsa.ops.multiply.einsum import einsum
 from sparsa.ops.multiply.kron import kron, kronsum
 from sparsa.ops.multiply.products import bspmm, bspspmm, matmul, spspmm
 from sparsa.ops.multiply.sampled import bsddmm, sddmm
+from sparsa.ops.other_names import refuse_if_known as _refuse_if_known
 from sparsa.ops.reduce.aggregation import pool, spmm
 from sparsa.ops.shape.indexing import unbind
-from sparsa.ops.shape.joining import block_diag, cat, stack
+from sparsa.ops.shape.joining import block_diag, bmat, cat, stack
 from sparsa.pattern import Pattern
 from sparsa.plot import spy
 from sparsa.tensor import SparseTensor
@@ -43,7 +44,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Pattern", "ResultTooLargeError", "SparseEfficiencyError", "SparseEfficiencyWarning", "SparseTensor", "attention",
-    "bilinear_diag", "block_diag", "bsddmm", "bspmm", "bspspmm", "cat", "clear_cache", "count_stored", "diag", "diags",
+    "bilinear_diag", "block_diag", "bmat",
+    "bsddmm", "bspmm", "bspspmm", "cat", "clear_cache", "count_stored", "diag", "diags",
     "distributed", "dot_general", "einsum", "extract", "eye", "from_coo", "from_csc", "from_csr", "from_dense",
     "from_jax", "from_scipy", "from_torch", "kron", "kronsum",
     "matmul", "matmul_diag", "nn", "outer_sum", "pool", "propagate",
@@ -55,4 +57,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("distributed", "graph", "linalg", "matching", "pyg"):  # DTensor, SciPy and PyG are slow to import
         return importlib.import_module(f"sparsa.{name}")
+    _refuse_if_known("sparsa", name)
     raise AttributeError(f"module 'sparsa' has no attribute {name!r}")

@@ -25,6 +25,7 @@ class Entries(Sparse):
     _tensor_class: ClassVar[type]  # what operations return; `tensor.py` sets it
     _pattern: Pattern
     _values: Tensor
+    _assignments = 0  # how many with no index tensor this object has had
     _fits = True  # false once a pytree transform has put something else in the place of the values
 
     def __init__(self, pattern: Pattern, values: Tensor) -> None:

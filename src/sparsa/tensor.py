@@ -6,27 +6,29 @@ import builtins
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from sparsa.entries import Entries, check_sparse, wrap
-from sparsa.ops.arithmetic import binary, entrywise
+from sparsa.entries import Entries, wrap
+from sparsa.ops.arithmetic import binary, entrywise, logic
 from sparsa.ops.convert import export, storage
 from sparsa.ops.convert import values as converting
 from sparsa.ops.multiply import linear, products  # noqa: F401 - importing `linear` makes torch's function call it
 from sparsa.ops.operation import TORCH_FUNCTIONS
-from sparsa.ops.reduce import reductions
-from sparsa.ops.reduce.softmax import softmax
-from sparsa.ops.shape import bounds, choosing, dimensions, indexing, joining, matrices, sampling, triangles
+from sparsa.ops.other_names import refuse_if_known
+from sparsa.ops.reduce import reductions, repeats, summaries
+from sparsa.ops.reduce.softmax import log_softmax, softmax
+from sparsa.ops.shape import assignment, bounds, choosing, dimensions, indexing, joining, matrices, sampling, triangles
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
 from sparsa.torch_internals.sequences import index_as_mapping
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
-_OPERANDS = (Entries, Tensor, *binary.NUMBERS)
+_OPERANDS = (Entries, Tensor, ndarray, *binary.NUMBERS)
 _each = entrywise.FUNCTIONS
 R = TypeVar("R")
 
@@ -82,11 +84,14 @@ class SparseTensor(Entries):
     to_jax = export.to_jax
     csr = export.csr
     csc = export.csc
+    item = summaries.item
+    __repr__ = export.as_text
 
     with_values = converting.with_values
     with_blocksize = storage.with_blocksize
     with_dense_dim = storage.with_dense_dim
-    coalesce = storage.coalesce
+    coalesce = repeats.coalesce
+    has_repeats = repeats.has_repeats
     drop_zeros = choosing.drop_zeros
     to = converting.to
     detach = converting.detach
@@ -95,6 +100,8 @@ class SparseTensor(Entries):
     sample = sampling.sample
     resize = bounds.resize
     cleared = bounds.cleared
+    compact = bounds.compact
+    nonzero = choosing.nonzero
 
     t = dimensions.matrix_transpose
     transpose = dimensions.transpose
@@ -106,6 +113,8 @@ class SparseTensor(Entries):
     expand = dimensions.expand
     flip = dimensions.flip
     __getitem__ = indexing.getitem
+    __setitem__ = assignment.setitem
+    copy_ = assignment.copy_
     index_select = indexing.index_select
     unbind = indexing.unbind
     diagonal = triangles.diagonal
@@ -123,6 +132,11 @@ class SparseTensor(Entries):
     __eq__, __ne__ = _operator(binary.eq), _operator(binary.ne)  # type: ignore[assignment, arg-type]
     __lt__, __le__ = _operator(binary.lt), _operator(binary.le)
     __gt__, __ge__ = _operator(binary.gt), _operator(binary.ge)
+    __and__, __rand__ = _operator(logic.bitwise_and), _operator(logic.bitwise_and, reflected=True)
+    __or__, __ror__ = _operator(logic.bitwise_or), _operator(logic.bitwise_or, reflected=True)
+    __xor__, __rxor__ = _operator(logic.bitwise_xor), _operator(logic.bitwise_xor, reflected=True)
+    __invert__ = _each["logical_not"]
+    where, masked_fill = logic.where, logic.masked_fill
     __hash__ = object.__hash__
     matmul = __matmul__ = products.matmul
 
@@ -147,17 +161,20 @@ class SparseTensor(Entries):
     sum, mean, prod = reductions.sum, reductions.mean, reductions.prod
     amax, amin = reductions.amax, reductions.amin
     reduce = reductions.reduce
-    softmax = softmax
+    max, min, argmax, argmin = summaries.max, summaries.min, summaries.argmax, summaries.argmin
+    any, all, count_nonzero = summaries.any, summaries.all, summaries.count_nonzero
+    var, std = summaries.var, summaries.std
+    softmax, log_softmax = softmax, log_softmax
 
     @overload
-    def __add__(self, other: Tensor) -> Tensor: ...
+    def __add__(self, other: Tensor | ndarray) -> Tensor: ...
     @overload
     def __add__(self, other: SparseTensor | complex) -> SparseTensor: ...
     def __add__(self, other: Any) -> Any:
         return binary.add(self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     @overload
-    def __sub__(self, other: Tensor) -> Tensor: ...
+    def __sub__(self, other: Tensor | ndarray) -> Tensor: ...
     @overload
     def __sub__(self, other: SparseTensor | complex) -> SparseTensor: ...
     def __sub__(self, other: Any) -> Any:
@@ -165,7 +182,7 @@ class SparseTensor(Entries):
 
     __radd__, __rsub__ = _operator(binary.add, reflected=True), _operator(binary.sub, reflected=True)
 
-    def __rmatmul__(self, other: Tensor) -> Tensor:
+    def __rmatmul__(self, other: Tensor | ndarray) -> Tensor:
         return products.matmul(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     @property
@@ -215,26 +232,6 @@ class SparseTensor(Entries):
         self.values.share_memory_()
         return self
 
-    def copy_(self, source: SparseTensor) -> SparseTensor:
-        """Take the entries of `source`, as loading a module's buffer does. With an equal pattern, `values` stays.
-
-        Args:
-            source: Of the same shape.
-
-        Examples:
-            >>> sparsa.eye(2).copy_(sparsa.diag([2.0, 3])).values.tolist()
-            [2.0, 3.0]
-        """
-        check_sparse(source)
-        if source.shape != self.shape:
-            raise ValueError(f"cannot copy shape {tuple(source.shape)} into shape {tuple(self.shape)}")
-        source = source.to(self.device, self.dtype)
-        if source.pattern == self.pattern:
-            self.values.copy_(source.values)
-        else:
-            self._pattern, self._values = source.pattern, source.values.clone()
-        return self
-
     def is_floating_point(self) -> builtins.bool:
         """Whether the values are real floating-point numbers."""
         return self.dtype.is_floating_point
@@ -265,15 +262,15 @@ class SparseTensor(Entries):
         self.values.requires_grad_(requires_grad)
         return self
 
-    def dim(self) -> int:
+    def dim(self) -> builtins.int:
         """`ndim`."""
         return self.ndim
 
     @overload
     def size(self, dim: None = None) -> torch.Size: ...
     @overload
-    def size(self, dim: int) -> int: ...
-    def size(self, dim: int | None = None) -> torch.Size | int:
+    def size(self, dim: builtins.int) -> builtins.int: ...
+    def size(self, dim: builtins.int | None = None) -> torch.Size | builtins.int:
         """The shape, or its size in `dim`.
 
         Examples:
@@ -282,7 +279,7 @@ class SparseTensor(Entries):
         """
         return self.shape if dim is None else self.shape[dim]
 
-    def __len__(self) -> int:
+    def __len__(self) -> builtins.int:
         if not self.ndim:
             raise TypeError("a 0-dimensional tensor has no length")
         return self.shape[0]
@@ -294,27 +291,18 @@ class SparseTensor(Entries):
         return (self[position] for position in reversed(range(len(self))))
 
     def __pos__(self) -> SparseTensor:
-        return self
+        return self.to(self.dtype)
 
     def __bool__(self) -> builtins.bool:
         if math.prod(self.shape) != 1:
-            raise ValueError(
-                f"the truth of a tensor of shape {tuple(self.shape)} is ambiguous: test A.drop_zeros().nnz"
-            )
+            raise ValueError(f"the truth of a tensor of shape {tuple(self.shape)} is ambiguous: use A.any() or A.all()")
         return bool(self.to_dense())
 
-    def __repr__(self) -> str:
-        if not self._fits:
-            return f"SparseTensor({self._pattern}, values={self._values!r})"
-        facts = [f"shape={tuple(self.shape)}", f"nnz={self.nnz}", f"dtype={self.dtype}"]
-        optional = {"dense_dim": self.dense_dim, "blocksize": self.blocksize, "requires_grad": self.requires_grad}
-        facts += [f"{name}={value}" for name, value in optional.items() if value]
-        facts += [f"device='{self.device}'"] * (self.device.type != "cpu")
-        arrays = {"indices": self.pattern.columns(), "values": self.values.detach()}
-        lines = [
-            f"  {name}=" + str(array).replace("\n", "\n" + " " * (len(name) + 3)) for name, array in arrays.items()
-        ]
-        return f"SparseTensor({', '.join(facts)},\n" + ",\n".join(lines) + ")"
+    if not TYPE_CHECKING:  # a checker would take every name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            refuse_if_known("SparseTensor", name)
+            return object.__getattribute__(self, name)  # raises Python's own error, or that of a property
 
     def __deepcopy__(self, memo: dict) -> SparseTensor:
         values = self.values
@@ -340,7 +328,7 @@ class SparseTensor(Entries):
         return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
 
     float, double = _converter(torch.float32), _converter(torch.float64)
-    long, bool = _converter(torch.int64), _converter(torch.bool)
+    int, long, bool = _converter(torch.int32), _converter(torch.int64), _converter(torch.bool)
     half, bfloat16 = _converter(torch.float16), _converter(torch.bfloat16)
 
 

@@ -62,11 +62,16 @@ def is_zero(operand: object) -> bool:
     return isinstance(operand, numbers.Number) and operand == 0
 
 
-def as_values_of(A: SparseTensor, data: object) -> Tensor:
+def check_storable(dtype: torch.dtype, A: SparseTensor | Tensor) -> None:
+    """Refuse to drop the imaginary part of a value."""
+    if dtype.is_complex and not A.dtype.is_complex:
+        raise TypeError(f"a complex value cannot be stored as {A.dtype}: convert the tensor with .to() first")
+
+
+def as_values_of(A: SparseTensor | Tensor, data: object) -> Tensor:
     """Numbers, or a tensor, as a dense tensor of the type of `A` and on its device."""
     given = as_tensor(data, "the value")
-    if given.is_complex() and not A.dtype.is_complex:
-        raise TypeError(f"a complex value cannot be stored as {A.dtype}: convert the tensor with .to() first")
+    check_storable(given.dtype, A)
     if not (hasattr(data, "dtype") or holds_tensors(data)):  # Python's floats must not pass through the default type
         given = torch.tensor(data, dtype=A.dtype)
     if isinstance(data, (Tensor, Entries)) and given.ndim:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sparsa.entries import Entries
+from sparsa.arguments import as_tensor
+from sparsa.entries import Entries, wrap
 from sparsa.kernels.keeping import MOST_VARIANTS, remember
 from sparsa.pattern import Pattern
 from sparsa.torch_internals import (
@@ -30,6 +33,7 @@ Rule = Callable[..., Any]  # of the mapped `Axis`, the operation and its argumen
 
 TORCH_FUNCTIONS: dict[Callable, Callable] = {}  # what each of torch's functions calls when given a sparse tensor
 lifters: list[Callable] = []  # not empty while `sparsa.vmap` runs
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _CONSTANTS = frozenset([int, bool, float, str, type(None), torch.dtype, FunctionType])
 
 
@@ -43,17 +47,54 @@ def serving(*functions: Callable) -> Callable[[F], F]:
     return register
 
 
+def _as_tensors(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """The arguments with each array as a tensor, on the device of the first that has one."""
+    devices = [x.device for x in (*args, *kwargs.values()) if isinstance(x, (Entries, Pattern, Tensor))]
+
+    def converted(x: object) -> object:
+        if not isinstance(x, ndarray):
+            return x
+        return as_tensor(x, "a NumPy operand").to(devices[0]) if devices else as_tensor(x, "a NumPy operand")
+
+    return tuple([converted(x) for x in args]), {name: converted(x) for name, x in kwargs.items()}
+
+
+def _renamed(kwargs: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    for theirs, ours in names.items():
+        if theirs in kwargs and ours in kwargs:
+            raise TypeError(f"{theirs} is another name for {ours}: pass only one of them")
+    return {names.get(name, name): value for name, value in kwargs.items()}
+
+
 def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Callable[[F], F]:
-    """Mark a public operation. `vmap` applies it to a whole batch, and `serves` lists its functions in torch."""
+    """Mark a public operation. `vmap` applies it to a whole batch, and `serves` lists its functions in torch.
+
+    It gets NumPy's arrays as tensors and NumPy's keywords as torch's. Its result is never one of its arguments, as
+    an assignment to either would change both.
+    """
 
     def decorate(function: F) -> F:
+        code = inspect.unwrap(function).__code__
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        renamed = {theirs: ours for theirs, ours in _NUMPY_KEYWORDS.items() if ours in parameters}
+
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if jit_trace():
                 raise TypeError("torch.jit.trace cannot record sparse tensors: use torch.compile or torch.export")
-            if lifters:
-                return lifters[0](call, function, vmap, args, kwargs)
-            return function(*args, **kwargs)
+            given = (*args, *kwargs.values()) if kwargs else args
+            for argument in given:  # loops, as `any` would add a Python call to every operation
+                if isinstance(argument, ndarray):
+                    args, kwargs = _as_tensors(args, kwargs)
+                    break
+            if kwargs and ("axis" in kwargs or "keepdims" in kwargs):
+                kwargs = _renamed(kwargs, renamed)
+            result = lifters[0](call, function, vmap, args, kwargs) if lifters else function(*args, **kwargs)
+            if type(result) is Entries._tensor_class:
+                for argument in given:
+                    if argument is result:
+                        return wrap(argument._pattern, argument._values)
+            return result
 
         return serving(*serves)(cast(F, call))
 

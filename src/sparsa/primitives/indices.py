@@ -139,7 +139,7 @@ def expand_ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def true_positions(mask: Tensor) -> Tensor:
-    """Where a vector of bools is true."""
+    """Where a vector is true, or not zero."""
     return nonzero(mask, mask.shape, 1, 1)[0] if mask.numel() else arange(0, mask)
 
 

@@ -31,7 +31,8 @@ def _dims_for(dims: Any, tree: Any, name: str) -> list[Any]:
 def _moved(x: Any, source: int, target: int) -> Any:
     order = list(range(x.ndim))
     order.insert(as_dim(target, x.ndim), order.pop(as_dim(source, x.ndim)))
-    return x if order == sorted(order) else x.permute(order)
+    is_unchanged = order == sorted(order) and not _is_sparse(x)  # an assignment must not reach the caller's object
+    return x if is_unchanged else x.permute(order)
 
 
 def _mapped_size(leaves: list[Any], dims: list[Any]) -> int:

@@ -7,7 +7,7 @@ gradient. No operation mixes items, so gradients taken inside `vmap` stay per it
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ class Axis:
         if isinstance(whole, Tensor):
             return _Crossing.apply(whole, self.token, False)
         if isinstance(whole, tuple):
-            return tuple(map(self.item_of, whole))
+            return type(whole)([*map(self.item_of, whole)])
         whole = whole if whole.sparse_dim > 2 else whole.with_blocksize(None)
         return Mapped(whole if whole.sparse_dim else whole.with_dense_dim(whole.ndim - 1), self)
 
@@ -160,10 +160,14 @@ class Mapped(SparseTensor):
         return f"one item of {self.whole!r}"
 
 
+def _operands(arguments: list | tuple) -> Iterator[object]:
+    for argument in arguments:
+        yield from _operands(argument) if isinstance(argument, (list, tuple)) else (argument,)
+
+
 def lift(call: Callable, function: Callable, rule: Rule | None, args: tuple, kwargs: dict) -> Any:
     """Apply an operation; if an operand is one item of a batch, to the whole batch by its rule."""
-    given = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, (list, tuple)) else (arg,))]
-    axes = [x.axis for x in given if isinstance(x, (Mapped, MappedPattern))]
+    axes = [x.axis for x in _operands((*args, *kwargs.values())) if isinstance(x, (Mapped, MappedPattern))]
     if not axes:
         return function(*args, **kwargs)
     if rule is None:

@@ -27,23 +27,26 @@ NUMBERS = (int, float, complex, numbers.Number, torch.SymInt, torch.SymFloat)
 _LARGE_SUM = 1 << 22  # elements; a broadcast sum is dense throughout, so it is refused sooner than a product
 
 
-def _check_operands(a: Any, b: Any) -> None:
+def check_operands(a: Any, b: Any) -> None:
+    """Refuse anything but a sparse tensor beside another, a dense one or a number."""
     for operand in (a, b):
         if not isinstance(operand, (Entries, Tensor, *NUMBERS)):
             raise TypeError(f"expected a SparseTensor, a torch.Tensor or a number, not {type(operand).__name__}")
     check_sparse(a if isinstance(a, Entries) else b)
 
 
-def _sparse_first(a: Any, b: Any) -> tuple[SparseTensor, Any]:
+def sparse_first(a: Any, b: Any) -> tuple[SparseTensor, Any]:
+    """The operands, with a sparse one first."""
     first: Any = a if isinstance(a, Entries) else b
     return first, b if first is a else a
 
 
-def _linear(a: Any, b: Any, function: Callable, symbol: str) -> Any:
-    _check_operands(a, b)
+def like_a_sum(a: Any, b: Any, function: Callable, symbol: str, is_linear: bool = True) -> Any:
+    """A function that passes either operand through where the other is zero, and so is dense beside a dense one."""
+    check_operands(a, b)
     if isinstance(a, Entries) and isinstance(b, Entries):
-        return combined(a, b, function, is_linear=True)
-    A, other = _sparse_first(a, b)
+        return combined(a, b, function, is_linear=is_linear)
+    A, other = sparse_first(a, b)
     if isinstance(other, Tensor) and (other.ndim or not A.ndim):
         check_dense(other, "the dense operand", A.device)
         check_dense_result(
@@ -52,7 +55,9 @@ def _linear(a: Any, b: Any, function: Callable, symbol: str) -> Any:
         return function(to_dense(A), other) if A is a else function(other, to_dense(A))
     if other != 0:
         raise fills_in(f"A {symbol} {other}")
-    return on_entries(A, other, lambda values, zero: function(values, zero) if A is a else function(zero, values), True)
+    return on_entries(
+        A, other, lambda values, zero: function(values, zero) if A is a else function(zero, values), is_linear
+    )
 
 
 @operation(broadcasting(0, 0), [torch.add, Tensor.add])
@@ -69,7 +74,7 @@ def add(a: Any, b: Any, *, alpha: float = 1) -> Any:
         >>> (A + A.T).to_dense().tolist()
         [[2.0, 2.0], [2.0, 6.0]]
     """
-    return _linear(a, b if alpha == 1 else b * alpha, operator.add, "+")
+    return like_a_sum(a, b if alpha == 1 else b * alpha, operator.add, "+")
 
 
 @operation(broadcasting(0, 0), [torch.sub, Tensor.sub])
@@ -88,7 +93,7 @@ def sub(a: Any, b: Any, *, alpha: float = 1) -> Any:
     """
     if getattr(a, "dtype", None) == getattr(b, "dtype", None) == torch.bool:
         raise TypeError("bools cannot be subtracted: convert them with .long(), or compare them with != or >")
-    return _linear(a, b if alpha == 1 else b * alpha, operator.sub, "-")
+    return like_a_sum(a, b if alpha == 1 else b * alpha, operator.sub, "-")
 
 
 @operation(broadcasting(0, 0), [torch.mul, Tensor.mul])
@@ -104,9 +109,9 @@ def mul(a: Any, b: Any) -> SparseTensor:
         >>> (A * torch.tensor([1.0, 10])).to_dense().tolist()
         [[1.0, 0.0], [2.0, 30.0]]
     """
-    _check_operands(a, b)
+    check_operands(a, b)
     if not (isinstance(a, Entries) and isinstance(b, Entries)):
-        return on_entries(*_sparse_first(a, b), operator.mul, is_linear=True)
+        return on_entries(*sparse_first(a, b), operator.mul, is_linear=True)
     return combined(a, b, operator.mul, on_intersection)
 
 
@@ -123,7 +128,7 @@ def div(a: Any, b: Any) -> SparseTensor:
         >>> (A / 2).values.tolist()
         [0.5, 1.0, 1.5]
     """
-    _check_operands(a, b)
+    check_operands(a, b)
     if not isinstance(a, Entries):
         raise fills_in("division by a sparse tensor")
     if not isinstance(b, Entries):
@@ -138,11 +143,11 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _keeping_zero(a: Any, b: Any, function: Callable, what: str) -> SparseTensor:
     """A non-linear function of two operands, if it is zero wherever the sparse ones store nothing."""
-    _check_operands(a, b)
+    check_operands(a, b)
     if isinstance(a, Entries) and isinstance(b, Entries):
         check_keeps_zero(what, lambda zero: function(zero, zero), a.values)
         return combined(a, b, function)
-    A, other = _sparse_first(a, b)
+    A, other = sparse_first(a, b)
     ordered = function if A is a else lambda values, other: function(other, values)
     plain = _plain(other) if isinstance(other, Tensor) else other
     check_keeps_zero(what, lambda zero: ordered(zero, plain), A.values, plain)

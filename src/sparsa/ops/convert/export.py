@@ -1,4 +1,4 @@
-"""Ways out: compressed arrays, torch.sparse, SciPy and JAX."""
+"""Ways out: compressed arrays, torch.sparse, SciPy, JAX and text."""
 
 from __future__ import annotations
 
@@ -192,3 +192,16 @@ def to_jax(A: SparseTensor) -> Any:
     )
     parts = values, jax.numpy.asarray(as_numpy(A.indices.T))
     return BCOO(parts, shape=tuple(A.shape), indices_sorted=A.is_coalesced, unique_indices=A.is_coalesced)
+
+
+def as_text(A: SparseTensor) -> str:
+    """The facts of `A`, its indices and its values."""
+    if not A._fits:
+        return f"SparseTensor({A._pattern}, values={A._values!r})"
+    facts = [f"shape={tuple(A.shape)}", f"nnz={A.nnz}", f"dtype={A.dtype}"]
+    optional = {"dense_dim": A.dense_dim, "blocksize": A.blocksize, "requires_grad": A.requires_grad}
+    facts += [f"{name}={value}" for name, value in optional.items() if value]
+    facts += [f"device='{A.device}'"] * (A.device.type != "cpu")
+    arrays = {"indices": A.pattern.columns(), "values": A.values.detach()}
+    lines = [f"  {name}=" + str(array).replace("\n", "\n" + " " * (len(name) + 3)) for name, array in arrays.items()]
+    return f"SparseTensor({', '.join(facts)},\n" + ",\n".join(lines) + ")"

@@ -59,19 +59,17 @@ def from_coalesced(pattern: Pattern, values: Tensor) -> Tensor:
     return values if order is None else segment_sum(values, *order)
 
 
-@operation(on_whole)
-def coalesce(A: SparseTensor) -> SparseTensor:
-    """Sort the entries by their coordinates and add up repeats. Stored zeros stay.
+def in_order(A: SparseTensor) -> tuple[Pattern, Tensor, IndexMap | None]:
+    """The coalesced pattern, the values sorted stably, and the entry that each belongs to if some share one."""
+    pattern, order, ranks = A.pattern.derive(_sorting)
+    return pattern, A.values if order is None else gather(A.values, *order), ranks
 
-    Examples:
-        >>> A = sparsa.from_coo([[1, 0, 1], [0, 0, 0]], [1.0, 2, 4])
-        >>> A.coalesce().values.tolist()
-        [2.0, 5.0]
-    """
+
+def coalesce(A: SparseTensor) -> SparseTensor:
+    """`A` sorted, with its repeats added up; `A` itself if it is known to be so."""
     if A.is_coalesced:
         return A
-    pattern, order, ranks = A.pattern.derive(_sorting)
-    values = A.values if order is None else gather(A.values, *order)
+    pattern, values, ranks = in_order(A)
     return wrap(pattern, values if ranks is None else segment_sum(values, *ranks))
 
 

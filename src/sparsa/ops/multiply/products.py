@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from sparsa.arguments import broadcast
@@ -89,7 +90,7 @@ _TORCH_PRODUCTS = torch.matmul, torch.mm, torch.bmm, torch.mv, Tensor.matmul, Te
 @overload
 def matmul(a: SparseTensor, b: SparseTensor, *, sparse: bool = False) -> SparseTensor: ...
 @overload
-def matmul(a: SparseTensor, b: Tensor, *, sparse: Literal[False] = False) -> Tensor: ...
+def matmul(a: SparseTensor, b: Tensor | ndarray, *, sparse: Literal[False] = False) -> Tensor: ...
 @overload
 def matmul(a: SparseTensor, b: Tensor, *, sparse: Literal[True]) -> SparseTensor: ...
 @overload

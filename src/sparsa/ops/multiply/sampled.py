@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsa.arguments import broadcast
 from sparsa.entries import Entries, Sharded, check_dense, check_matrix, pattern_of, wrap
 from sparsa.ops.arithmetic.dense_at_entries import broadcast_pattern
-from sparsa.ops.mapping import broadcasting
+from sparsa.ops.mapping import Axis, broadcasting
 from sparsa.ops.multiply.dense_contraction import prepare_sample
 from sparsa.ops.multiply.products import batch_labels, channel_labels, refuse_hybrid
 from sparsa.ops.operands import cached_on_shapes, for_product, needs_cast
@@ -34,6 +34,8 @@ def _prepare(A: SparseTensor | Pattern, X: Tensor, Y: Tensor, name: str) -> Call
     check_matrix(pattern, name)
     check_dense(X, "X", pattern.device)
     check_dense(Y, "Y", pattern.device)
+    if X.ndim == Y.ndim == 1 and not channel_dims:
+        return lambda A, X, Y: sddmm(A, X[:, None], Y[None])
     own_shape = shape_of(pattern.grid, pattern.block)
     shape, labels, x_labels, y_labels = _sample_labels(own_shape, X.shape, Y.shape, channel_dims, name)
 
@@ -81,13 +83,17 @@ def _sample_labels(
     )
 
 
-@operation(broadcasting(2, 2, 2))
+def _map_sddmm(axis: Axis, call: Callable, A: Any, X: Tensor, Y: Tensor) -> Any:
+    return broadcasting(2, 2, 2)(axis, call, A, *((X[:, None], Y[None]) if X.ndim == Y.ndim == 1 else (X, Y)))
+
+
+@operation(_map_sddmm)
 def sddmm(A: SparseTensor | Pattern, X: Tensor, Y: Tensor) -> SparseTensor:
     """`A * (X @ Y)`, computed only at the entries of `A`, and on its pattern.
 
     Args:
         A: `(..., N, M)`. A `Pattern` counts as all ones.
-        X: `(..., N, K)`.
+        X: `(..., N, K)`. Two vectors, `(N,)` and `(M,)`, give their outer product.
         Y: `(..., K, M)`. It is read by columns, so the transpose of a contiguous matrix needs no copy.
 
     Examples:

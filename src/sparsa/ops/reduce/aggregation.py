@@ -19,7 +19,7 @@ from sparsa.ops.mapping import with_columns
 from sparsa.ops.multiply.products import cached_labels, matmul, refuse_hybrid
 from sparsa.ops.operands import check_dense_result, for_product, may_need_gradient, needs_cast, require_items
 from sparsa.ops.operation import operation, prepared, serving
-from sparsa.ops.reduce.reductions import reduction_name
+from sparsa.ops.reduce.preparation import reduction_name
 from sparsa.ops.shape.dimensions import expand
 from sparsa.ops.structure import by_position
 from sparsa.pattern import Pattern, shape_of, trusted_pattern

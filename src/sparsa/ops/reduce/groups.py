@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,9 +17,6 @@ from sparsa.primitives.indices import IndexMap, arange, index_map, true_position
 from sparsa.primitives.ties import tied
 from sparsa.torch_internals import require_data, structural, untraced
 
-if TYPE_CHECKING:
-    pass
-
 Reducer = Callable[[Tensor], Tensor]
 
 
@@ -28,7 +24,7 @@ class Groups:
     """The elements that a reduction combines: the entries with one id, and some `axes` of their values.
 
     `inner` is the shape of an entry's value. `size` is that of a group with its unstored elements, or `None` if only
-    stored ones count. The coordinates keep a reducer, so it may hold `total` and `stored` but not `ids`.
+    stored ones count. The coordinates keep a reducer, so it may hold the functions here but not `ids`.
     """
 
     def __init__(self, ids: IndexMap, axes: list[int], inner: Sequence[int], size: int | None) -> None:
@@ -39,11 +35,24 @@ class Groups:
         def over_axes(values: Tensor) -> Tensor:
             return add(values.sum(axes, keepdim=True, dtype=accumulator(values.dtype))).to(values.dtype)
 
+        self.at_entries: Reducer = bound(gather, *ids)
         self.total: Reducer = over_axes if axes else add
         self.stored: Callable[[], Tensor] = lambda: count().view(shape) * each
 
+    def require_elements(self) -> None:
+        """Refuse groups that can have no greatest element."""
+        if self.size == 0 or self.each == 0:
+            raise IndexError("there is no maximum or minimum over a dimension of size 0")
 
-def _mean(groups: Groups) -> Reducer:
+
+def check_ordered(dtype: torch.dtype) -> None:
+    """Refuse values that cannot be compared."""
+    if dtype.is_complex:
+        raise TypeError("complex numbers have no order: take abs() or real first")
+
+
+def averaging(groups: Groups) -> Reducer:
+    """The mean of each group."""
     total, stored, size = groups.total, groups.stored, groups.size
 
     def mean(values: Tensor) -> Tensor:
@@ -53,16 +62,15 @@ def _mean(groups: Groups) -> Reducer:
     return mean
 
 
-def _extreme(groups: Groups, is_max: bool) -> Reducer:
+def comparing(groups: Groups, is_max: bool) -> Reducer:
+    """The greatest or least element of each group."""
     stored, size, axes = groups.stored, groups.size, groups.axes
-    if size == 0 or groups.each == 0:
-        raise IndexError("there is no maximum or minimum over a dimension of size 0")
+    groups.require_elements()
     best_of = bound(segment_extreme, *groups.ids, is_max, min((size or 0) // groups.each, 2**62))
     ties_of = tied(*groups.ids)
 
     def extreme(values: Tensor) -> Tensor:
-        if values.is_complex():
-            raise TypeError("complex numbers have no order: take abs() or real first")
+        check_ordered(values.dtype)
         plain = values.detach()
         best = best_of(plain if not axes else plain.amax(axes, True) if is_max else plain.amin(axes, True))
         if not (values.is_floating_point() and may_need_gradient(values)):
@@ -111,7 +119,8 @@ def _halving_product(x: Tensor, dim: int) -> Tensor:
     return wide.to(x.dtype)
 
 
-def _prod(groups: Groups) -> Reducer:
+def multiplying(groups: Groups) -> Reducer:
+    """The product of each group."""
     (entries, shapes, members), stored, size, axes = _by_length(groups.ids), groups.stored, groups.size, groups.axes
 
     @untraced
@@ -127,12 +136,3 @@ def _prod(groups: Groups) -> Reducer:
         return result.masked_fill(stored() < min(size, 2**63 - 1), 0) if size else result.clone().fill_(1)
 
     return prod
-
-
-REDUCERS: dict[str, Callable[[Groups], Reducer]] = {
-    "sum": lambda groups: groups.total,
-    "mean": _mean,
-    "prod": _prod,
-    "amax": lambda groups: _extreme(groups, True),
-    "amin": lambda groups: _extreme(groups, False),
-}

@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
-from sparsa.arguments import as_shape
+from sparsa.arguments import as_dim, as_shape
 from sparsa.entries import wrap
+from sparsa.kernels.memory import empty
+from sparsa.kernels.plans import take
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operation import operation
+from sparsa.ops.structure import is_modest
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
+from sparsa.primitives.indices import arange, ranked, scattered, true_positions
 from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
@@ -53,11 +58,16 @@ def cleared(A: SparseTensor, shape: Sequence[int] | None = None, sparse_dim: int
     return wrap(pattern, A.values[:0].clone().reshape(0, *(pattern.blocksize or ()), *shape[split:]))
 
 
+def _viewed_like(pattern: Pattern, coords: Tensor, grid: tuple[int, ...]) -> Pattern:
+    """The pattern of coordinates that are laid out and ordered as those of `pattern`."""
+    stored = sorted(range(len(grid)), key=pattern.axes.__getitem__)
+    new = trusted_pattern(coords, [grid[dim] for dim in stored], None, pattern.is_increasing)
+    return new.hold(new.raw_coords, pattern.axes, grid, pattern.block, pattern.is_increasing)
+
+
 def _widened(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
     """It shares the memory of the coordinates but has plans of its own, which would else pile up for each size."""
-    stored = sorted(range(len(grid)), key=pattern.axes.__getitem__)
-    widened = trusted_pattern(pattern.raw_coords, [grid[dim] for dim in stored], None, pattern.is_increasing)
-    return widened.hold(widened.raw_coords, pattern.axes, grid, pattern.block, pattern.is_increasing)
+    return _viewed_like(pattern, pattern.raw_coords, grid)
 
 
 @operation(lambda axis, call, A, shape: call(A.whole, (axis.size, *shape)))
@@ -95,3 +105,38 @@ def resize(A: SparseTensor, shape: Sequence[int], sparse_dim: int | None = None)
     values = torch.nn.functional.pad(A.values, padding) if any(padding) else A.values
     grid = grid_of(shape[:split], A.blocksize)
     return wrap(A.pattern if grid == A.pattern.grid else A.pattern.derive(_widened, grid), values)
+
+
+def _compacted(pattern: Pattern, dim: int) -> tuple[Pattern, Tensor]:
+    line, size = pattern.columns([dim])[0], pattern.grid[dim]
+    if is_modest(size, pattern.nnz):
+        kept = true_positions(torch.bincount(line, minlength=size))
+        ranks = take(scattered(arange(len(kept), line).to(line.dtype), kept, empty((size,), line)), line)
+    else:
+        (kept,), ranks = ranked(line[None], [size])
+    grid = (*pattern.grid[:dim], len(kept), *pattern.grid[dim + 1 :])
+    rows = [ranks.to(line.dtype) if axis == pattern.axes[dim] else row for axis, row in enumerate(pattern.raw_coords)]
+    return _viewed_like(pattern, torch.stack(rows), grid), kept
+
+
+@operation()
+@untraced
+def compact(A: SparseTensor, dim: int) -> tuple[SparseTensor, Tensor]:
+    """`A.index_select(dim, kept)` and `kept`, the increasing positions along `dim` that hold an entry.
+
+    Entries keep their order and their repeats, and `values` is not copied.
+
+    Args:
+        dim: A sparse dimension. For a matrix, 0 drops the empty rows.
+
+    Examples:
+        >>> B, kept = sparsa.from_coo([[5, 2], [0, 1]]).compact(0)
+        >>> B.indices.tolist(), kept.tolist()
+        ([[1, 0], [0, 1]], [2, 5])
+    """
+    dim = as_dim(dim, A.ndim)
+    if dim >= A.sparse_dim:
+        raise ValueError(f"compact needs one of the {A.sparse_dim} sparse dimensions, but dimension {dim} is dense")
+    A = unblocked(A) if dim >= A.sparse_dim - 2 else A
+    pattern, kept = A.pattern.derive(_compacted, dim)
+    return wrap(pattern, A.values), kept.to(torch.int64, copy=True)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from sparsa.arguments import as_indices, as_tensor, simplest
 from sparsa.entries import wrap
-from sparsa.ops.convert.storage import without_repeats
+from sparsa.kernels.memory import empty
+from sparsa.kernels.plans import take
+from sparsa.ops.convert.storage import coalesce, unblocked, with_dense_dim, without_repeats
 from sparsa.ops.mapping import on_whole
 from sparsa.ops.operation import operation
+from sparsa.ops.shape.dimensions import unsqueeze
 from sparsa.ops.structure import selected
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather
@@ -83,3 +86,36 @@ def drop_zeros(A: SparseTensor) -> SparseTensor:
     A = without_repeats(A)
     is_nonzero = A.values != 0
     return select_entries(A, is_nonzero.flatten(1).any(1) if is_nonzero.ndim > 1 else is_nonzero)
+
+
+@structural
+def _nonzero_columns(pattern: Pattern, values: Tensor) -> Tensor:
+    positions = true_positions(unwrapped(values))
+    return pattern.columns() if len(positions) == pattern.nnz else take(pattern.columns(), positions)
+
+
+def nonzero_columns(A: SparseTensor) -> Tensor:
+    """The sorted coordinates of the elements that are not zero, `(ndim, count)`. They must not be written to."""
+    A = coalesce(with_dense_dim(unblocked(A), 0))
+    return _nonzero_columns(A.pattern, A.values)
+
+
+@overload
+def nonzero(A: SparseTensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(A: SparseTensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+@operation(serves=[torch.nonzero, torch.argwhere])
+@untraced
+def nonzero(A: SparseTensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    """The coordinates of the elements that are not zero, `(count, ndim)` in row-major order, as torch's.
+
+    Args:
+        as_tuple: Give a vector for each dimension instead, as SciPy does.
+
+    Examples:
+        >>> sparsa.diag([1.0, 0, 3]).nonzero().tolist()
+        [[0, 0], [2, 2]]
+    """
+    columns = nonzero_columns(unsqueeze(A, 0) if as_tuple and not A.ndim else A)
+    columns = empty(columns.shape, columns, torch.int64).copy_(columns)
+    return columns.unbind() if as_tuple else columns.T

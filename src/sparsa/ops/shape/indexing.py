@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from sparsa.ops.convert.storage import to_dense
 from sparsa.ops.mapping import Axis, shifted_dim
 from sparsa.ops.operands import require_items
 from sparsa.ops.operation import operation
+from sparsa.ops.shape.choosing import nonzero_columns
 from sparsa.ops.shape.dimensions import unsqueeze
 from sparsa.ops.shape.picking import Picks, picked
 from sparsa.ops.shape.slicing import sliced
@@ -25,14 +26,26 @@ if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 
-def _as_item(item: object) -> Tensor | int:
-    if not isinstance(item, (Tensor, Entries, np.ndarray, np.integer, list, tuple, range)):
+Item = int | range | Tensor | None
+
+
+class _Mask(NamedTuple):
+    """Bools of some shape, as the coordinates of those that are true."""
+
+    shape: torch.Size
+    columns: Tensor
+
+
+def _as_item(item: object) -> Tensor | _Mask | int:
+    if isinstance(item, _Mask):
+        return item
+    if not isinstance(item, (Tensor, np.ndarray, np.integer, list, tuple, range)):
         raise IndexError(f"only integers, slices, None, ... and integer or bool tensors can index, not {item!r}")
     tensor = unwrapped(as_tensor(item, "an index"))
     if tensor.dtype == torch.bool and tensor.ndim == 0:
         raise IndexError("a single bool cannot index a sparse tensor: use None to add a dimension")
     if tensor.dtype in (torch.bool, torch.uint8) and tensor.ndim:
-        return tensor.bool()
+        return _Mask(tensor.shape, tensor.nonzero().T)
     tensor = tensor if tensor.dtype in (torch.int64, torch.int32) else as_indices(tensor, "an index").long()
     return tensor if tensor.ndim else operator.index(tensor)
 
@@ -40,20 +53,20 @@ def _as_item(item: object) -> Tensor | int:
 _BASIC = frozenset([int, slice, type(None), type(Ellipsis)])
 
 
-def _normalised(index: object, shape: Sequence[int], device: torch.device) -> list[int | range | Tensor | None]:
-    """For each dimension an int or a range in bounds, or a tensor of positions; and `None` for new dimensions."""
+@structural
+def _normalised(index: Sequence[object], shape: Sequence[int], device: torch.device) -> list[Item]:
     items, used, ellipses = list[Any](), 0, 0
-    for item in index if isinstance(index, tuple) else (index,):
+    for item in index:
         items.append(item := item if type(item) in _BASIC else _as_item(item))
         if item is Ellipsis:
             ellipses += 1
         elif item is not None:
-            used += item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1
+            used += len(item.shape) if type(item) is _Mask else 1
     if used > len(shape) or ellipses > 1:
         raise IndexError(
             f"too many indices for shape {tuple(shape)}" if ellipses < 2 else "an index can hold ... only once"
         )
-    result, dim = list[int | range | Tensor | None](), 0
+    result, dim = list[Item](), 0
     for item in items if ellipses else (*items, ...):
         found: Sequence[int | range | Tensor]
         if item is None:
@@ -67,10 +80,10 @@ def _normalised(index: object, shape: Sequence[int], device: torch.device) -> li
             if not -shape[dim] <= item < shape[dim]:
                 raise IndexError(f"index {item} is out of range for dimension {dim} of size {shape[dim]}")
             found = [item % shape[dim]]
-        elif item.dtype != torch.bool:
+        elif type(item) is not _Mask:
             found = [item if item.device == device else item.to(device)]
-        elif item.shape == shape[dim : dim + item.ndim]:
-            found = list(item.to(device).nonzero().T.contiguous())
+        elif item.shape == shape[dim : dim + len(item.shape)]:
+            found = list(item.columns.to(device).contiguous())
         else:
             raise IndexError(
                 f"a mask of shape {tuple(item.shape)} does not fit shape {tuple(shape)} at dimension {dim}"
@@ -80,15 +93,27 @@ def _normalised(index: object, shape: Sequence[int], device: torch.device) -> li
     return result
 
 
-normalised = structural(_normalised)
+def normalised(index: object, shape: Sequence[int], device: torch.device) -> list[Item]:
+    """For each dimension an int or a range in bounds, or a tensor of positions; and `None` for new dimensions."""
+    items = list[Any](index if isinstance(index, tuple) else (index,))
+    for n, item in enumerate(items):
+        if isinstance(item, Entries):
+            is_mask, sparse = item.dtype == torch.bool and item.ndim, items[n]
+            items[n] = _Mask(item.shape, nonzero_columns(sparse)) if is_mask else to_dense(sparse)
+    return _normalised(items, shape, device)
 
 
 @untraced
 def indexed(A: SparseTensor, index: object) -> SparseTensor:
-    """`A[index]`, always as a sparse tensor. Integers and slices go first, then new dimensions, then index tensors."""
+    """`A[index]`, always as a sparse tensor."""
+    return at_items(A, normalised(index, A.shape, A._values.device))
+
+
+def at_items(A: SparseTensor, items: Sequence[Item]) -> SparseTensor:
+    """`A` at a normalised index. Integers and slices go first, then new dimensions, then index tensors."""
     shape = A.shape
     basic, new_dims, arrays, dim = list[int | range](), list[int](), dict[int, Picks](), 0
-    for item in normalised(index, shape, A._values.device):
+    for item in items:
         if item is None:
             new_dims.append(dim)
         elif isinstance(item, Tensor):
@@ -118,7 +143,7 @@ def getitem(A: SparseTensor, index: Any) -> Any:
     """Integers, slices, `None`, `...`, index tensors and masks. With no sparse dimension left, the result is dense.
 
     Args:
-        index: As in torch, but that a step may be negative.
+        index: As in torch, but that a step may be negative and a mask sparse.
 
     Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from sparsa.arguments import as_dim, as_shape
+from sparsa.arguments import as_dim, as_shape, as_tensor
 from sparsa.entries import Entries, check_matrix, check_sparse, wrap
 from sparsa.kernels.memory import empty, index_dtype
+from sparsa.ops.convert.dense import from_dense
 from sparsa.ops.convert.storage import alike, unblocked
 from sparsa.ops.mapping import Axis, shifted_dim
 from sparsa.ops.operands import promoted, require_items
@@ -57,25 +59,35 @@ def _check_shapes(items: Sequence[SparseTensor], free: Sequence[int], problem: s
 
 
 @structural
-def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | None = None) -> Pattern:
-    """The entries of all patterns, laid end to end along the `summed` dimensions or along a new one."""
-    first, sizes = patterns[0], list(zip(*(pattern.grid for pattern in patterns)))
-    grid = list(as_shape([sum(along) if dim in summed else max(along) for dim, along in enumerate(sizes)]))
-    parts, is_new = [pattern.columns() for pattern in patterns], new_dim is not None
+def _shifted(
+    patterns: Sequence[Pattern], grid: Sequence[int], shifts: dict[int, list[int]], is_new: bool, is_sorted: bool
+) -> Pattern:
+    """The entries of all patterns, each moved by `shifts[dim]`. If `is_new`, `grid` has a first dimension more."""
+    parts = [pattern.columns() for pattern in patterns]
     bounds = list(itertools.accumulate([part.shape[1] for part in parts], initial=0))
-    coords = empty((is_new + len(grid), bounds[-1]), parts[0], index_dtype(max([len(parts), *grid])))
+    coords = empty((len(grid), bounds[-1]), parts[0], index_dtype(max(grid, default=0)))
     torch.cat(parts, 1, out=coords[1:] if is_new else coords)
-    shifts = {is_new + dim: list(itertools.accumulate(sizes[dim], initial=0)) for dim in summed}
     if is_new:
         coords[0].zero_()
-        shifts[0] = list(range(len(parts)))
     for row, amounts in shifts.items():
         shift_ranges(coords[row], bounds, amounts)
-    if new_dim is not None:
-        coords = rows_of(coords, [*range(1, new_dim + 1), 0, *range(new_dim + 1, len(coords))]) if new_dim else coords
-        grid.insert(new_dim, len(patterns))
-    is_sorted = (new_dim == 0 or 0 in summed) and all([pattern.is_coalesced for pattern in patterns])
-    return trusted_pattern(coords, grid, first.block, is_sorted or None)
+    return trusted_pattern(coords, grid, patterns[0].block, is_sorted or None)
+
+
+@structural
+def _joined(patterns: Sequence[Pattern], summed: Sequence[int], new_dim: int | None = None) -> Pattern:
+    """The entries of all patterns, laid end to end along the `summed` dimensions or along a new one."""
+    sizes = list(zip(*(pattern.grid for pattern in patterns)))
+    grid = as_shape([sum(along) if dim in summed else max(along) for dim, along in enumerate(sizes)])
+    is_sorted = (new_dim is not None or 0 in summed) and all([pattern.is_coalesced for pattern in patterns])
+    if new_dim is None:
+        shifts = {dim: list(itertools.accumulate(sizes[dim], initial=0)) for dim in summed}
+        return _shifted(patterns, grid, shifts, False, is_sorted)
+    stacked = _shifted(patterns, (len(patterns), *grid), {0: [*range(len(patterns))]}, True, is_sorted)
+    if not new_dim:
+        return stacked
+    order = [*range(1, new_dim + 1), 0, *range(new_dim + 1, len(grid) + 1)]
+    return trusted_pattern(rows_of(stacked.raw_coords, order), [stacked.grid[dim] for dim in order], stacked.block)
 
 
 def _join(items: Sequence[SparseTensor], summed: Sequence[int], new_dim: int | None = None) -> SparseTensor:
@@ -180,3 +192,61 @@ def block_diag(items: Iterable[SparseTensor]) -> SparseTensor:
 
 
 serving(torch.block_diag)(lambda *items: block_diag(items))
+
+
+def _starts(items: Sequence[SparseTensor], places: Sequence[int], count: int, dim: int) -> list[int]:
+    """Where each row of blocks starts, for `dim=-2`, or each column; and where the last ends."""
+    sizes: dict[int, int] = {}
+    for item, place in zip(items, places):
+        if sizes.setdefault(place, item._pattern.grid[dim]) != item._pattern.grid[dim]:
+            line, first = "row" if dim == -2 else "column", items[places.index(place)]
+            raise ValueError(
+                f"the blocks of shapes {tuple(first.shape)} and {tuple(item.shape)} in {line} {place} "
+                f"differ in their number of {line}s"
+            )
+    return list(itertools.accumulate([sizes.get(place, 0) for place in range(count)], initial=0))
+
+
+def _as_block(block: object, like: SparseTensor | None) -> SparseTensor:
+    if isinstance(block, Entries):
+        return block  # type: ignore[return-value]
+    x = as_tensor(block, "a block")
+    x = x if like is None or isinstance(block, Tensor) else x.to(like.device)
+    return from_dense(x, dense_dim=0 if like is None else min(like.dense_dim, x.ndim))
+
+
+def _map_bmat(axis: Axis, call: Callable, blocks: Sequence[Sequence[Any]]) -> Any:
+    for block in itertools.chain(*blocks):
+        if isinstance(block, Entries):
+            check_matrix(block, "bmat")
+    return call([[axis.whole_of(block) for block in row] for row in blocks])
+
+
+@operation(_map_bmat)
+@untraced
+def bmat(blocks: Sequence[Sequence[SparseTensor | Tensor | None]]) -> SparseTensor:
+    """One matrix from a grid of matrices, as SciPy's. Entries keep their order, a block after another.
+
+    Args:
+        blocks: A list of rows, each a list of `(..., N_i, M_j)`. `None` is a block of zeros, and a dense one gives its
+            non-zeros. The result is `(..., Σ N_i, Σ M_j)`.
+
+    Examples:
+        >>> sparsa.bmat([[sparsa.eye(1), None], [2 * sparsa.eye(1), sparsa.eye(1, 2)]]).to_dense().tolist()
+        [[1.0, 0.0, 0.0], [2.0, 1.0, 0.0]]
+    """
+    is_grid = isinstance(blocks, (list, tuple)) and all([isinstance(row, (list, tuple)) for row in blocks])
+    if not is_grid or len({len(row) for row in blocks}) > 1:
+        raise ValueError("bmat takes a list of rows, each a list of equally many blocks, as in [[A, B], [None, C]]")
+    given = {(i, j): block for i, row in enumerate(blocks) for j, block in enumerate(row) if block is not None}
+    like: Any = next((block for block in given.values() if isinstance(block, Entries)), None)
+    items = _joinable([_as_block(block, like) for block in given.values()], "bmat")
+    check_matrix(items[0], "bmat")
+    last, (rows, cols) = items[0].sparse_dim - 1, zip(*given)
+    if items[0].ndim > 2:
+        _check_shapes(items, [last - 1, last], "bmat needs equal batch and dense dimensions")
+    tops, lefts = _starts(items, rows, len(blocks), -2), _starts(items, cols, len(blocks[0]), -1)
+    grid = as_shape((*items[0]._pattern.grid[:-2], tops[-1], lefts[-1]))
+    shifts = {last - 1: [tops[i] for i in rows], last: [lefts[j] for j in cols]}
+    pattern = _shifted([item._pattern for item in items], grid, shifts, False, False)
+    return wrap(pattern, torch.cat([item._values for item in items]))

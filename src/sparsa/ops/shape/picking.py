@@ -17,7 +17,7 @@ from sparsa.ops.convert.storage import unblocked, with_dense_dim
 from sparsa.ops.operation import prepared
 from sparsa.ops.shape.choosing import checked_positions
 from sparsa.ops.shape.dimensions import expand, permute, unsqueeze, with_shapes
-from sparsa.ops.shape.slicing import in_stored_order, slots_between
+from sparsa.ops.shape.slicing import first_slots, in_stored_order
 from sparsa.ops.structure import is_modest
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather, is_untracked
@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 Picks = tuple[Tensor, int]  # unchecked positions, and the dimension that an error names for them
 
 
-def _checked(picks: Picks, size: int) -> Tensor:
+def in_range(picks: Picks, size: int) -> Tensor:
+    """The positions, checked and counted from the front."""
     return checked_positions(picks[0], size, f"dimension {picks[1]} of size {size}", picks[0].device)
 
 
@@ -52,7 +53,7 @@ def _matches(pattern: Pattern, dims: Sequence[int], wanted: Tensor) -> tuple[Ten
     else:
         distinct, (own, ids) = numbered([pattern.columns(dims), wanted], sizes)
         plans, key = Plans(own[None]), (1, distinct.shape[1])
-    starts, stops, order = slots_between(plans, key, ids, ids + 1)
+    (starts, stops), order = first_slots(plans, key, torch.stack([ids, ids + 1]))
     owners, slots = expand_ranges(starts, stops - starts)
     return owners, slots if order is None else take(order, slots)
 
@@ -70,7 +71,7 @@ def _prepare(A: SparseTensor, *arguments: Any) -> Callable[..., tuple[Pattern, T
     finish, nnz = in_stored_order(grid, [dims[0], *others], pattern.block, pattern.is_increasing), pattern.nnz
 
     def checked(vectors: Sequence[Tensor]) -> Tensor:
-        return torch.stack([*map(_checked, zip(vectors, names), sizes)])
+        return torch.stack([*map(in_range, zip(vectors, names), sizes)])
 
     @structural
     def by_searching(A: SparseTensor, *vectors: Tensor) -> tuple[Pattern, IndexMap]:
@@ -102,7 +103,7 @@ def _at_vectors(A: SparseTensor, wanted: dict[int, Picks]) -> SparseTensor:
 
 
 @structural
-def _without_copies(arrays: dict[int, Picks]) -> tuple[dict[int, Picks], tuple[int, ...]]:
+def without_copies(arrays: dict[int, Picks]) -> tuple[dict[int, Picks], tuple[int, ...]]:
     """Index tensors of one rank, each of size 1 where it was expanded; and the shape that they broadcast to."""
     try:
         shape = broadcast(*(array.shape for array, _ in arrays.values()))
@@ -125,7 +126,7 @@ def _flat(arrays: dict[int, Picks], known: dict[int, int]) -> dict[int, Picks]:
 
 def _at_broadcast(A: SparseTensor, arrays: dict[int, Picks], place: int) -> SparseTensor:
     """Index tensors of one shape go together, a shape at a time, so that their broadcast is never spelled out."""
-    (arrays, shape), count = _without_copies(arrays), A.ndim
+    (arrays, shape), count = without_copies(arrays), A.ndim
     names: list[Hashable] = [*range(count)]  # of the dimensions; those of the result are ("axis", n)
     for sizes in sorted({array.shape for array, _ in arrays.values()}):
         axes = [axis for axis, size in enumerate(sizes) if size != 1]
@@ -161,4 +162,4 @@ def picked(A: SparseTensor, arrays: dict[int, Picks]) -> SparseTensor:
     return _at_vectors(A, arrays)
 
 
-_in_bounds = structural(_checked)
+_in_bounds = structural(in_range)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -28,14 +28,15 @@ def _sorted_ids(plans: Plans, key: Key) -> tuple[Tensor, Tensor | None]:
     return (plans.ids(key), None) if plans.ordering(key) != UNSORTED else plans.ids(key).sort(stable=True)
 
 
-def slots_between(plans: Plans, key: Key, low: Any, high: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Where the entries with ids in `[low, high)` start and end when sorted by id, and that order."""
+def first_slots(plans: Plans, key: Key, wanted: slice | Tensor) -> tuple[Tensor, Tensor | None]:
+    """Where the entries with each `wanted` id start when sorted by id, or would; and that order."""
     if is_modest(key[-1], plans.coords.shape[1]):
         rows = plans.groups(key)
-        return rows.indptr[low], rows.indptr[high], rows.order
+        return rows.indptr[wanted], rows.order
     ids, order = plans.kept(_sorted_ids, key)
-    start, stop = (torch.searchsorted(ids, x.to(ids.dtype) if isinstance(x, Tensor) else x) for x in (low, high))
-    return start, stop, order
+    if isinstance(wanted, slice):
+        return torch.stack([torch.searchsorted(ids, one) for one in range(key[-1] + 1)[wanted]]), order
+    return torch.searchsorted(ids, wanted.to(ids.dtype)), order
 
 
 def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | None:
@@ -46,12 +47,7 @@ def _candidates(pattern: Pattern, dim: int, steps: range) -> slice | Tensor | No
     low, high = min(steps[0], steps[-1]), max(steps[0], steps[-1]) + 1
     if 64 * (high - low) > key[-1] and plans.ordering(key) == UNSORTED:  # a scan costs less than sorting what it finds
         return None
-    if is_modest(key[-1], pattern.nnz):
-        rows = plans.groups(key)
-        ends, order = rows.indptr[low : high + 1 : high - low], rows.order
-    else:
-        start, stop, order = slots_between(plans, key, low, high)
-        ends = torch.stack([start, stop])
+    ends, order = first_slots(plans, key, slice(low, high + 1, high - low))
     slots = slice(*ends.tolist())  # one wait for both
     return slots if order is None else order[slots] if high - low == 1 else order[slots].sort().values
 
