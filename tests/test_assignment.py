@@ -167,7 +167,7 @@ def test_under_vmap_and_compile():
         return A * 2
 
     A, x = make(Kind((3, 2, 4, 5), nnz=30)), numbers((3, 2, 4))
-    check(sparsa.vmap(assign)(A, x), torch.vmap(assign)(dense(A), x))
+    check(sparsa.vmap(assign)(A, x), torch.stack([*map(assign, dense(A), x)]))
     B, expected = A[0], dense(A)[0]
     check(torch.compile(assign, backend="eager")(B, x[0]), assign(expected, x[0]))
     check(B, expected)

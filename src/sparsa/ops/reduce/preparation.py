@@ -102,7 +102,8 @@ def _change_needed(A: SparseTensor, request: Request, dims: Sequence[int]) -> Ca
     return None
 
 
-def _prepare(A: SparseTensor, *options: Any) -> Callable[[SparseTensor], Any]:
+def prepare_reduction(A: SparseTensor, *options: Any) -> Callable[[SparseTensor], Any]:
+    """The reduction that the fields of a `Request` describe, for tensors like `A`."""
     request, split, full_shape = Request(*options), A.sparse_dim, A.shape
     name, dim, keepdim, sparse, stored_only, arguments = request
     if stored_only:
@@ -144,7 +145,7 @@ def _prepare(A: SparseTensor, *options: Any) -> Callable[[SparseTensor], Any]:
 
 def reduced(A: SparseTensor, *request: Any) -> Any:
     """`A` under the reduction that the fields of a `Request` describe."""
-    return prepared(_prepare, request, A)(A)
+    return prepared(prepare_reduction, request, A)(A)
 
 
 def merged(A: SparseTensor, name: str) -> SparseTensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sparsa.ops.mapping import Axis, shifted
 from sparsa.ops.operands import cast
-from sparsa.ops.operation import operation
-from sparsa.ops.reduce.preparation import Dims, reduced
+from sparsa.ops.operation import operation, prepared
+from sparsa.ops.reduce.preparation import Dims, prepare_reduction, reduced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
@@ -53,7 +53,7 @@ def _define(name: str, what: str, example: str) -> Reduction:
     ) -> Any:
         if dtype is not None:
             return cast(reduction(cast(A, dtype), dim, keepdim, sparse=sparse), dtype)
-        return reduced(A, name, dim, keepdim, sparse)
+        return prepared(prepare_reduction, (name, dim, keepdim, sparse), A)(A)
 
     reduction.__name__ = reduction.__qualname__ = name
     reduction.__doc__ = f"""The {what} over `dim`, unstored zeros included: `A.to_dense().{name}(dim, keepdim)`.
