@@ -27,13 +27,13 @@ class WordOperands(Operands):
         self.p, self.q, self.side = self.M > 0, self.other > 0, math.isqrt(edges // 5)
         self.t = sp.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(self.side,) * 2, format="csr", dtype="f")
         self.P, self.Q, self.T = (sparsa.from_scipy(m).to(device) for m in (self.p, self.q, self.t))
-        self.p_coo, self.q_coo = self.P.to_torch(), self.Q.to_torch()
         self.twice = self.indices[:, torch.randint(self.A.nnz, (self.A.nnz,), device=device)]
         self.R = sparsa.from_coo(self.twice, self.values, self.shape)
         self.both = self.M + self.M.T
         self.Both = sparsa.from_scipy(self.both).to(device)
         self.i, self.j = torch.randint(nodes, (2, nodes // 8), device=device).unique(dim=1)
         self.lines, self.new = self.i.unique(), self.v[: len(self.i)]
+        self.pairs, self.p_rows = (np.array(self.i.cpu()), np.array(self.j.cpu())), self.P.indices[0]
         self.array, self.kept = self.v.cpu().numpy(), self.v > 0
 
 
@@ -110,11 +110,9 @@ def _set_diagonal(o: WordOperands) -> Any:
 
 def _assigned(A: Any, key: Any, value: Any) -> Any:
     if sp.issparse(A):
-        A, key = A.copy(), tuple(x.numpy() if isinstance(x, Tensor) else x for x in key)
+        A = A.copy()
         with warnings.catch_warnings(action="ignore"):
-            A[key if len(key) > 1 else key[0]] = value.numpy() if isinstance(value, Tensor) else value
-        if np.isscalar(value) and value == 0:
-            A.eliminate_zeros()
+            A[key] = value
     else:
         A = A.detach()
         A[key] = value
@@ -135,19 +133,23 @@ WORDS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
     "__setitem__, pairs": (
         lambda o: _assigned(o.A, (o.i, o.j), o.new),
         None,
-        lambda o: _assigned(o.M, (o.i, o.j), o.new),
+        lambda o: _assigned(o.M, o.pairs, o.array[: len(o.i)]),
     ),
-    "__setitem__, rows to 0": (lambda o: _assigned(o.A, (o.lines,), 0), _without_rows, None),
+    "__setitem__, rows to 0": (lambda o: _assigned(o.A, o.lines, 0), _without_rows, None),
     "__setitem__, a block": (
         lambda o: _assigned(o.A, np.s_[: o.side, : o.side], o.T),
         None,
         lambda o: _assigned(o.M, np.s_[: o.side, : o.side], o.t),
     ),
-    "__setitem__, a mask": (lambda o: _assigned(o.A, (o.P,), 1.0), None, lambda o: _assigned(o.M, (o.p,), 1.0)),
+    "__setitem__, a mask": (lambda o: _assigned(o.A, o.P, 1.0), None, lambda o: _assigned(o.M, o.p, 1.0)),
     "max min": (lambda o: tuple(o.A.max(1)), _max, None),
     "argmax argmin": (lambda o: o.A.argmax(1), lambda o: _max(o)[1], lambda o: o.M.argmax(1)),
     "argmax, all": (lambda o: o.A.argmax(), None, lambda o: np.int64(o.M.argmax())),
-    "any all": (lambda o: o.P.any(1), lambda o: _scatter(o, o.P.values, "sum"), lambda o: o.p.count_nonzero(1) > 0),
+    "any all": (
+        lambda o: o.P.any(1),
+        lambda o: _scatter(o, o.P.values, "sum", by=o.p_rows),
+        lambda o: o.p.count_nonzero(1) > 0,
+    ),
     "count_nonzero": (
         lambda o: o.A.count_nonzero(0),
         lambda o: _scatter(o, o.values.bool().long(), "sum", by=o.cols),
@@ -165,8 +167,8 @@ WORDS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
         lambda o: torch.sparse_csr_tensor(*o.arrays[:2], o.values.masked_fill(o.kept[o.cols], 0), o.shape),
         lambda o: _with_data(o.M, np.where(o.kept.numpy()[o.M.indices], 0, o.M.data)),
     ),
-    "__and__": (lambda o: o.P & o.Q, lambda o: o.p_coo * o.q_coo, lambda o: o.p * o.q),
-    "__or__": (lambda o: o.P | o.Q, lambda o: o.p_coo + o.q_coo, lambda o: o.p + o.q),
+    "__and__": (lambda o: o.P & o.Q, None, lambda o: o.p * o.q),
+    "__or__": (lambda o: o.P | o.Q, None, lambda o: o.p + o.q),
     "__xor__": (lambda o: o.P ^ o.Q, None, lambda o: o.p != o.q),
     "mH": (lambda o: o.A.mH, lambda o: o.csr.mH, lambda o: o.M.T.conj(copy=False)),
     "int": (lambda o: o.A.int(), lambda o: o.csr.int(), lambda o: o.M.astype("i")),
