@@ -10,13 +10,13 @@ from sparsa.arguments import as_indices, as_integers
 from sparsa.entries import check_sparse, wrap
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.randomness import draw_seed
-from sparsa.kernels.sampling import ALL, Draw
+from sparsa.kernels.sampling import ALL, CLOSED, Draw, Found, Hops
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operands import may_need_gradient
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
 from sparsa.primitives.indices import index_map
-from sparsa.primitives.sampling import Found, Neighbourhood, as_weights
+from sparsa.primitives.sampling import as_weights, neighbourhood
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced, unwrapped
 
@@ -80,36 +80,24 @@ def rows_of(pattern: Pattern) -> Rows:
     return pattern.plans.rows(pattern.key([0]), pattern.key([1]))
 
 
-def _around(pattern: Pattern, nodes: Tensor | Sequence[int], name: str) -> Neighbourhood:
-    nodes = as_nodes(nodes, pattern.grid[0], name).to(pattern.device)
-    around = Neighbourhood(rows_of(pattern), nodes)
-    if not around.numbering.is_distinct:
+@structural
+def _around(pattern: Pattern, nodes: Tensor | Sequence[int], name: str, hops: Hops, how: Draw) -> tuple[Found, Pattern]:
+    rows, nodes = rows_of(pattern), as_nodes(nodes, pattern.grid[0], name).to(pattern.device)
+    how = how if how.weights is None else how._replace(weights=as_weights(how.weights, rows))
+    if not (found := neighbourhood(rows, nodes, hops, how)).is_distinct:
         ordered = nodes.sort().values
         repeated = int(ordered[1:][ordered.diff() == 0][0])
         raise ValueError(f"{name} must be distinct, but node {repeated} is repeated: pass {name}.unique()")
-    return around
+    return found, trusted_pattern(found.coords, tuple(found.nodes.shape) * 2, increasing=False)
 
 
-def _finished(around: Neighbourhood) -> tuple[Found, Pattern]:
-    found = around.found()
-    return found, trusted_pattern(found.coords, found.nodes.shape * 2, increasing=False)
-
-
-def _with_values(A: SparseTensor, found: Found, pattern: Pattern, may_repeat: bool = False) -> Sample:
-    if may_repeat and may_need_gradient(A.values):  # torch would add the gradients of repeats in no fixed order
+def _sample(A: SparseTensor, nodes: Tensor | Sequence[int], name: str, hops: Hops, how: Draw) -> Sample:
+    found, pattern = _around(A.pattern, nodes, name, hops, how)
+    if how.replace and may_need_gradient(A.values):  # torch would add the gradients of repeats in no fixed order
         values = gather(A.values, *structural(index_map)(found.entries.clone(), A.nnz))
     else:
         values = A.values.index_select(0, found.entries)
     return Sample(found.nodes, wrap(pattern, values), found.entries, found.node_counts, found.entry_counts)
-
-
-@structural
-def _sampled(
-    pattern: Pattern, seeds: Tensor | Sequence[int], fanouts: Sequence[int], how: Draw
-) -> tuple[Found, Pattern]:
-    around = _around(pattern, seeds, "seeds")
-    around.expand(fanouts, how if how.weights is None else how._replace(weights=as_weights(how.weights, around.rows)))
-    return _finished(around)
 
 
 @untraced
@@ -143,15 +131,7 @@ def sample_neighbors(
     """
     A, fanouts = as_graph(A, "sample_neighbors"), as_fanouts(fanouts, "fanouts")
     how = Draw(draw_seed(generator), bool(replace), A.values if weighted else None)
-    return _with_values(A, *_sampled(A.pattern, seeds, fanouts, how), may_repeat=how.replace)
-
-
-@structural
-def _within(pattern: Pattern, nodes: Tensor | Sequence[int], hops: int) -> tuple[Found, Pattern]:
-    around = _around(pattern, nodes, "nodes")
-    around.expand([ALL] * hops, Draw(0))
-    around.close()
-    return _finished(around)
+    return _sample(A, seeds, "seeds", Hops(fanouts), how)
 
 
 @untraced
@@ -173,4 +153,4 @@ def subgraph(A: SparseTensor, nodes: Tensor | Sequence[int], hops: int = 0) -> S
     most = max(A.shape[0], 1 << 20)  # the record has counts for each hop
     if not 0 <= hops <= most:
         raise ValueError(f"hops must be from 0 to {most:,}, not {hops}")
-    return _with_values(A, *_within(A.pattern, nodes, hops))
+    return _sample(A, nodes, "nodes", Hops([ALL] * hops, CLOSED), Draw(0))

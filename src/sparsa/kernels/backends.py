@@ -19,7 +19,7 @@ from sparsa.errors import warn_slow
 from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
 from sparsa.kernels.records import EdgePairs, Launch, Pick, Sizes, Sorted, Types
-from sparsa.kernels.sampling import Draw, Drawn, Lines, Numbering
+from sparsa.kernels.sampling import Draw, Found, Hops
 from sparsa.torch_internals import require_data
 
 if TYPE_CHECKING:
@@ -92,10 +92,10 @@ class MatchingKernels(Protocol):
 
 
 class SamplingKernels(Protocol):
-    """Random entries of rows, and numbers for the nodes that they reach."""
+    """Random entries of rows, and the neighbourhoods that they span."""
 
-    def draw(self, rows: Rows, lines: Lines, count: int, how: Draw, /) -> Drawn: ...
-    def numbering(self, seeds: Tensor, universe: int, /) -> Numbering: ...
+    def draw(self, rows: Rows, count: int, how: Draw, /) -> Tensor: ...
+    def neighbourhood(self, rows: Rows, seeds: Tensor, hops: Hops, how: Draw, /) -> Found | None: ...
 
 
 class LayerKernels(Protocol):

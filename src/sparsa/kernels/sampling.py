@@ -1,63 +1,51 @@
 """What the kernels that sample entries take and give, on any device."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
-from sparsa.kernels.compressed import Rows
-
 ALL = -1  # as a count: every entry of the row
-
-
-class Lines(NamedTuple):
-    """The rows `nodes[first:stop]`, where `None` is the identity.
-
-    With `copies`, the graph stands for so many disjoint copies of itself, and node `i` of copy `c` is `c * n + i`.
-    """
-
-    nodes: Tensor | None
-    first: int
-    stop: int
-    copies: int = 1
+OPEN, CLOSED, INDUCED = range(3)  # after its hops, a sample takes the entries among its nodes of: no row, the rest, all
 
 
 class Draw(NamedTuple):
-    """How to draw from a row. Line `l` takes its numbers from stream `l` of `seed`."""
+    """How to draw from a row. The row that is numbered `r` takes its random numbers from stream `r` of `seed`."""
 
     seed: int
     replace: bool = False
     weights: Tensor | None = None  # one for each entry, with any stride
 
 
-class Drawn(NamedTuple):
-    """Entries, line after line: `coords` holds each one's line above its column, and `entries` its int64 position."""
+class Hops(NamedTuple):
+    """How a sample grows from its seeds. Each hop draws its fanout from each node that the last one reached.
 
-    coords: Tensor
-    entries: Tensor
+    With `copies`, the graph stands for so many disjoint copies of itself, and node `i` of copy `c` is `c * n + i`.
+    """
+
+    fanouts: Sequence[int]
+    ending: int = OPEN
+    copies: int = 1
 
 
-class Numbering(ABC):
-    """Numbers the nodes of a graph in the order in which they are met. Its size follows theirs, not the graph's.
+class Found(NamedTuple):
+    """A sample. A repeated seed has a number and a row of its own, but entries lead to its first.
 
     Attributes:
-        nodes: The node with each number, in int64. Only the first `count` mean anything.
-        is_inside: Whether the seeds, which come first, are all nodes of the graph. If not, it must not be used.
-        is_distinct: Whether no seed is repeated. A repeat has a number of its own, but its node goes by the first.
+        nodes: In the order met, which numbers them; int64.
+        coords: The numbers of each entry's row and column, sorted by row.
+        entries: The position of each entry; int64.
+        node_counts: How many seeds there are, and how many nodes each hop added.
+        entry_counts: How many entries each hop drew, and then, unless it is `OPEN`, how many the ending took.
+        is_distinct: Whether no seed is repeated.
     """
 
     nodes: Tensor
-    count: int
-    is_inside: bool
+    coords: Tensor
+    entries: Tensor
+    node_counts: list[int]
+    entry_counts: list[int]
     is_distinct: bool
-
-    @abstractmethod
-    def renumber(self, coords: Tensor) -> None:
-        """Replace the nodes in `coords[1]` by their numbers, giving the next ones to those that are new."""
-
-    @abstractmethod
-    def among(self, rows: Rows, first: int) -> Drawn:
-        """The entries that lead from the nodes numbered `first` and up to numbered nodes."""
 
 
 def refuse_weight(weights: Tensor, entry: int) -> NoReturn:
@@ -66,3 +54,9 @@ def refuse_weight(weights: Tensor, entry: int) -> NoReturn:
         f"weights must be finite and not negative, but entry {entry} holds {weights[entry].item()}: "
         "mend the values, or sample without weights"
     )
+
+
+def refuse_outside(nodes: Tensor, count: int) -> None:
+    """Raise an error that names the first of `nodes` that is not in `range(count)`, if there is one."""
+    if len(outside := nodes[(nodes.long() < 0) | (nodes.long() >= count)]):
+        raise IndexError(f"node {int(outside[0])} is out of range: the graph has {count} nodes, numbered from 0")

@@ -15,8 +15,9 @@ from torch_geometric.sampler.base import SubgraphType
 
 from sparsa.graph.sampling import as_fanouts, as_nodes
 from sparsa.kernels.memory import empty
+from sparsa.kernels.sampling import refuse_outside
 from sparsa.primitives import is_untracked
-from sparsa.primitives.sampling import as_weights, refuse_outside
+from sparsa.primitives.sampling import as_weights
 from sparsa.pyg.sampler import NeighborSampler, incoming_edges
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import is_plain

@@ -12,9 +12,9 @@ from torch_geometric.sampler.base import SubgraphType
 from sparsa.graph.sampling import rows_of
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.randomness import draw_seed
-from sparsa.kernels.sampling import Draw
+from sparsa.kernels.sampling import INDUCED, OPEN, Draw, Hops
 from sparsa.pattern import Pattern
-from sparsa.primitives.sampling import Neighbourhood, as_weights
+from sparsa.primitives.sampling import as_weights, neighbourhood
 from sparsa.torch_internals import structural
 
 
@@ -43,12 +43,14 @@ class NeighborSampler:
 
     @structural
     def sample_from_nodes(self, index: NodeSamplerInput) -> SamplerOutput:
-        around = Neighbourhood(self.rows, index.node.to(self.rows.indptr.device), self.disjoint)
+        seeds, copies = index.node.to(self.rows.indptr.device), max(len(index.node), 1) if self.disjoint else 1
+        if self.disjoint:
+            seeds = seeds + self.rows.count * torch.arange(len(seeds), device=seeds.device)
+        hops = Hops(self.num_neighbors, INDUCED if self.subgraph_type == SubgraphType.induced else OPEN, copies)
         weights = None if self.weights is None else as_weights(self.weights, self.rows)
-        around.expand(self.num_neighbors, Draw(draw_seed(self.generator) ^ self.rank, self.replace, weights))
-        if self.subgraph_type == SubgraphType.induced:
-            around.induce()
-        found = around.found()
+        found = neighbourhood(
+            self.rows, seeds, hops, Draw(draw_seed(self.generator) ^ self.rank, self.replace, weights)
+        )
         targets, sources = found.coords.long()
         out = SamplerOutput(found.nodes, sources, targets, found.entries, metadata=(index.input_id, None))
         if self.disjoint:

@@ -1,4 +1,4 @@
-"""Drawing entries from rows, and numbering the nodes that they reach. Uniform draws equal the CPU kernels'."""
+"""Random entries of rows, and the neighbourhoods that they span. Uniform draws equal those of the CPU kernels."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import require_room
 from sparsa.kernels.randomness import random_below, random_unit, stream_of
-from sparsa.kernels.sampling import ALL, Draw, Drawn, Lines, Numbering, refuse_weight
+from sparsa.kernels.sampling import ALL, INDUCED, OPEN, Draw, Found, Hops, refuse_weight
 
 
 class _Runs(NamedTuple):
@@ -73,10 +73,9 @@ def _weighted(slots: _Runs, weights: Tensor, streams: Tensor, count: int, replac
     ]
 
 
-def draw(rows: Rows, lines: Lines, count: int, how: Draw) -> Drawn:
-    """`count` entries of each line, or all that it has. An entry of weight 0 is drawn only by a count of `ALL`."""
-    numbers = torch.arange(lines.first, lines.stop, device=rows.indptr.device)
-    nodes, streams = _through(lines.nodes, numbers), stream_of(how.seed, numbers)
+def _drawn(rows: Rows, nodes: Tensor, first: int, count: int, how: Draw) -> Tensor:
+    """The number of each draw's node, counted from `first`, above the node that it leads to and its entry."""
+    streams = stream_of(how.seed, torch.arange(first, first + len(nodes), device=nodes.device))
     own = nodes % max(rows.count, 1)
     starts = rows.indptr[own].long()
     lengths = rows.indptr[own + 1] - starts
@@ -91,33 +90,47 @@ def draw(rows: Rows, lines: Lines, count: int, how: Draw) -> Drawn:
         owners, offsets = _weighted(slots, weights, streams, count, how.replace)
     chosen = starts[owners] + offsets
     cols = _through(rows.cols, chosen) + (nodes - own)[owners]
-    return Drawn(torch.stack([owners + lines.first, cols]), _through(rows.order, chosen))
+    return torch.stack([owners + first, cols, _through(rows.order, chosen)])
 
 
-class _Sorted(Numbering):
-    def __init__(self, seeds: Tensor, universe: int) -> None:
-        self.nodes, self.count = seeds, len(seeds)
-        outside, repeats = (seeds < 0) | (seeds >= universe), seeds.sort().values.diff() == 0
-        self.is_inside, self.is_distinct = (~torch.stack([outside.any(), repeats.any()])).tolist()
-
-    def renumber(self, coords: Tensor) -> None:
-        met = torch.cat([self.nodes, coords[1]])
-        keys, order = met.sort(stable=True)
-        firsts = order[torch.searchsorted(keys, met)]  # where each was first met
-        places = torch.arange(len(met), device=met.device)
-        is_numbered = (firsts == places) | (places < self.count)
-        coords[1] = is_numbered.cumsum(0)[firsts[self.count :]] - 1
-        self.nodes = met[is_numbered]
-        self.count = len(self.nodes)
-
-    def among(self, rows: Rows, first: int) -> Drawn:
-        (lines, cols), entries = draw(rows, Lines(self.nodes, first, self.count), ALL, Draw(0))
-        keys, order = self.nodes.sort(stable=True)
-        places = torch.searchsorted(keys, cols).clamp_(max=self.count - 1)
-        (kept,) = (keys[places] == cols).nonzero(as_tuple=True)
-        return Drawn(torch.stack([lines[kept], order[places[kept]]]), entries[kept])
+def draw(rows: Rows, count: int, how: Draw) -> Tensor:
+    """`count` entries of every row, or all that it has. An entry of weight 0 is drawn only by a count of `ALL`."""
+    return _drawn(rows, torch.arange(rows.count, device=rows.indptr.device), 0, count, how)[2]
 
 
-def numbering(seeds: Tensor, universe: int) -> Numbering:
-    """A numbering of `range(universe)` that starts with the int64 `seeds`."""
-    return _Sorted(seeds, universe)
+def _numbers(nodes: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
+    """`nodes` followed by the new ones of `met`, and the place there of each of `met`."""
+    both = torch.cat([nodes, met])
+    keys, order = both.sort(stable=True)
+    firsts, places = order[torch.searchsorted(keys, both)], torch.arange(len(both), device=both.device)
+    is_numbered = (firsts == places) | (places < len(nodes))
+    return both[is_numbered], is_numbered.cumsum(0)[firsts[len(nodes) :]] - 1
+
+
+def _among(rows: Rows, nodes: Tensor, first: int) -> Tensor:
+    """The entries that lead from `nodes[first:]` to any of `nodes`."""
+    part, (keys, order) = _drawn(rows, nodes[first:], first, ALL, Draw(0)), nodes.sort(stable=True)
+    places = torch.searchsorted(keys, part[1]).clamp_(max=len(nodes) - 1)
+    return torch.stack([part[0], order[places], part[2]])[:, keys[places] == part[1]]
+
+
+def neighbourhood(rows: Rows, seeds: Tensor, hops: Hops, how: Draw) -> Found | None:
+    """The sample that grows from the int64 `seeds`, or `None` if one of them is out of range."""
+    outside, repeats = (seeds < 0) | (seeds >= rows.count * hops.copies), seeds.sort().values.diff() == 0
+    is_outside, has_repeats = torch.stack([outside.any(), repeats.any()]).tolist()
+    if is_outside:
+        return None
+    nodes, visited, parts, node_counts = seeds.clone(), 0, [none := seeds.new_empty(3, 0)], [len(seeds)]
+    for fanout in hops.fanouts:
+        part, first, visited = none, visited, len(nodes)
+        if first < visited:
+            part = _drawn(rows, nodes[first:], first, fanout, how)
+            nodes, part[1] = _numbers(nodes, part[1])
+        parts.append(part)
+        node_counts.append(len(nodes) - visited)
+    if hops.ending != OPEN:
+        parts.append(_among(rows, nodes, 0 if hops.ending == INDUCED else visited))
+    whole = parts[-1] if hops.ending == INDUCED else torch.cat(parts, 1)
+    return Found(
+        nodes, whole[:2], whole[2].clone(), node_counts, [part.shape[1] for part in parts[1:]], not has_repeats
+    )

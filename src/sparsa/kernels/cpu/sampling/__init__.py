@@ -1,6 +1,6 @@
-"""Drawing entries from rows, and numbering the nodes that they reach."""
+"""Random entries of rows, and the neighbourhoods that they span."""
 
 from sparsa.kernels.cpu.sampling.drawing import draw
-from sparsa.kernels.cpu.sampling.numbering import numbering
+from sparsa.kernels.cpu.sampling.neighbours import neighbourhood
 
-__all__ = ["draw", "numbering"]
+__all__ = ["draw", "neighbourhood"]

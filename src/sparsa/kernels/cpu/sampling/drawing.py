@@ -1,15 +1,20 @@
-"""Drawing entries from some rows: one pass counts them, and one draws them on all threads."""
+"""Drawing entries from many rows, in one pass."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import prefetch, through
+from sparsa.kernels.cpu.pointers import I32, prefetch, stack_zeros, through
 from sparsa.kernels.cpu.randomness import stream_of
-from sparsa.kernels.cpu.runtime import Compressed, Kernel, compressed, share_rows, task_count, words
+from sparsa.kernels.cpu.runtime import Kernel, Static, put, words
 from sparsa.kernels.cpu.sampling.rows import (
     Row,
     Weights,
@@ -20,36 +25,71 @@ from sparsa.kernels.cpu.sampling.rows import (
     weighted_with_replacement,
 )
 from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.sampling import ALL, Draw, Drawn, Lines, refuse_weight
+from sparsa.kernels.sampling import ALL, Draw, refuse_weight
 
 AHEAD = 24  # how many scattered reads to keep in flight
-_RUN = 16
+RUN = 16  # lists are written so many at a time, and so need that much room beyond their ends
+_GROUP = 128  # rows
+_PENDING = 3 * _GROUP
+_FLAGS = Static(0), Static(1)
 
 
-class _Rule(NamedTuple):
+class Source(NamedTuple):
+    """`count` compressed rows, and how to draw from them."""
+
     count: int  # type: ignore[assignment]
-    replace: int
+    indptr: Any
+    cols: Any
+    order: Any
     seed: int
+    replace: int
+    has_copies: Any
 
 
-class _Scratch(NamedTuple):
-    """`size` cells for each task: a set of offsets, or a heap of keys."""
+class Lines(NamedTuple):
+    """`wanted` entries from each of the rows `nodes[first:stop]`, where `None` is the identity."""
 
+    nodes: Any
+    first: int
+    stop: int
+    wanted: int
+
+
+class Lists(NamedTuple):
+    """Where draws go, as slots and perhaps their lines and columns; and `set_cells(wanted)` cells to work in."""
+
+    slots: Any
+    owners: Any
+    cols: Any
     cells: Any
-    size: int
-
-
-class _Out(NamedTuple):
-    offsets: Any
-    coords: Any
-    entries: Any
 
 
 @helper
-def row_of(lines: Lines, line: int, count: int) -> int:
-    """The row that a line reads, in a graph of `count`."""
+def set_cells(wanted: int) -> int:
+    """A power of 2 at which a set of so many members seldom probes twice."""
+    size = 2048
+    while size < 8 * wanted:
+        size *= 2
+    return size
+
+
+@helper
+def row_of(source: Source, lines: Lines, line: int) -> int:
+    """The row that a line reads, in whichever copy of the graph its node is."""
     node = through(lines.nodes, line)
-    return node % count if lines.copies > 1 else node
+    return node % source.count if source.has_copies else node
+
+
+@helper
+def most_draws(source: Source, lines: Lines) -> int:
+    """How many entries the lines give, if no weight is 0."""
+    total = 0
+    for line in range(lines.first, lines.stop):
+        row = row_of(source, lines, line)
+        length = source.indptr[row + 1] - source.indptr[row]
+        limited = lines.wanted * (length > 0) if source.replace else min(lines.wanted, length)
+        total += length if lines.wanted == ALL else limited
+    return total
 
 
 @helper
@@ -67,110 +107,119 @@ def _drawable(weights: Weights, start: int, stop: int) -> int:
     return positive
 
 
-def _measure(_: int, rows: Compressed, lines: Lines, rule: _Rule, weights: Weights, offsets: Any, sums: Any) -> None:
-    """`sums` gets the number of draws, or `~entry` for a bad weight; and the number of slots in the rows."""
-    offsets[0] = total = slots = 0
-    for line in range(lines.first, lines.stop):
-        prefetch(rows.indptr, through(lines.nodes, min(line + AHEAD, lines.stop - 1)))
-        row = row_of(lines, line, rows.count)
-        start, stop = rows.indptr[row], rows.indptr[row + 1]
-        drawable = _drawable(weights, start, stop)
-        if drawable < 0:
-            sums[0] = ~through(rows.order, ~drawable)
-            return
-        limited = rule.count * (drawable > 0) if rule.replace else min(rule.count, drawable)
-        total, slots = total + (stop - start if rule.count == ALL else limited), slots + stop - start
-        offsets[line - lines.first + 1] = total
-    sums[0], sums[1] = total, slots
+@intrinsic
+def _store_run(typing: Any, pointer: Any, offset: Any, first: Any, step: Any) -> Any:
+    """Write the `RUN` numbers `first, first + step, ...` at `pointer + offset`, unless `pointer` is `None`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if pointer != types.none:
+            run = ir.VectorType(pointer.stored, RUN)
+            firsts, steps = (
+                builder.shuffle_vector(
+                    builder.insert_element(run(None), pointer.narrow(builder, number), I32(0)),
+                    run(None),
+                    ir.VectorType(I32, RUN)(None),
+                )
+                for number in args[2:]
+            )
+            numbers = builder.add(firsts, builder.mul(steps, run(list(range(RUN)))))
+            builder.store(numbers, builder.bitcast(pointer.at(builder, *args[:2]), run.as_pointer()), align=1)
+
+    return types.void(pointer, *[types.int64] * 3), generate
 
 
 @helper
-def _draw_row(row: Row, replace: int, weights: Weights, scratch: _Scratch, base: int, out: Any) -> None:
+def _list_row(lists: Lists, at: int, count: int, line: int, start: int) -> None:
+    """List a row's first `count` slots. Overshooting spares short rows a mispredicted loop."""
+    done = 0
+    while True:
+        _store_run(lists.slots, at + done, start + done, 1)
+        _store_run(lists.owners, at + done, line, 0)
+        done += RUN
+        if done >= count:
+            return
+
+
+@helper
+def _draw_row(row: Row, replace: int, weights: Weights, cells: Any, stamps: tuple[int, int], out: Any) -> None:
     if weights is None:
         if replace:
             uniform_with_replacement(row, out)
         else:
-            uniform(row, scratch.cells, scratch.size - 1, base, out)
+            uniform(row, cells, stamps[0], stamps[1], out)
     elif replace:
         weighted_with_replacement(row, weights, out)
     else:
-        weighted(row, weights, scratch.cells, out)
+        weighted(row, weights, out)
 
 
 @helper
-def _fill(out: Any, start: int, stop: int, limit: int, first: int, step: int) -> None:
-    """`out[start:stop] = first, first + step, ...`. Whole runs may go on to `limit`: it spares a mispredicted loop."""
-    while start + _RUN <= limit:
-        for lane in range(_RUN):
-            out[start + lane] = first + lane * step
-        start, first = start + _RUN, first + _RUN * step
-        if start >= stop:
-            return
-    for lane in range(stop - start):
-        out[start + lane] = first + lane * step
-
-
-def _draw(
-    task: int, tasks: int, rows: Compressed, lines: Lines, rule: _Rule, weights: Weights, scratch: _Scratch, out: _Out
-) -> None:
-    (offsets, owners, entries), count = out, lines.stop - lines.first
-    first, last = share_rows(task, tasks, offsets, count)
-    own, cols, limit = (
-        _Scratch(scratch.cells + task * scratch.size, scratch.size),
-        owners + offsets[count],
-        offsets[last],
-    )
-    for cell in range(own.size):
-        own.cells[cell] = 0
-    base = 1
-    for item in range(first, last):
-        line, at, wanted = lines.first + item, offsets[item], offsets[item + 1] - offsets[item]
-        row = row_of(lines, line, rows.count)
-        start, length = rows.indptr[row], rows.indptr[row + 1] - rows.indptr[row]
-        _fill(owners, at, at + wanted, limit, line, 0)
-        if wanted == 0 or (wanted == length and not rule.replace):
-            _fill(entries, at, at + wanted, limit, start, 1)
-        else:
-            chosen = Row(start, length, wanted, stream_of(rule.seed, line))
-            _draw_row(chosen, rule.replace, weights, own, base, entries + at)
+def draw_lines(source: Source, weights: Weights, lines: Lines, lists: Lists, at: int) -> int:
+    """Append the lines' draws to the lists, which end at `at`. Gives their new end, or `~entry` for a bad weight."""
+    indptr, replace, nnz = source.indptr, (source.replace != 0) & (lines.wanted != ALL), source.indptr[source.count]
+    base, mask, pending = nnz + 1, 0, stack_zeros(_PENDING)
+    for first in range(lines.first, lines.stop, _GROUP):
+        # Which rows need draws cannot be predicted, so a first loop lists them without a branch.
+        waiting, begun = 0, at
+        for line in range(first, min(first + _GROUP, lines.stop)):
+            prefetch(indptr, through(lines.nodes, min(line + AHEAD, lines.stop - 1)))
+            row = row_of(source, lines, line)
+            start, length = indptr[row], indptr[row + 1] - indptr[row]
+            drawable = _drawable(weights, start, start + length)
+            if drawable < 0:
+                return ~through(source.order, ~drawable)
+            wanted = lines.wanted * (drawable > 0) if replace else min(lines.wanted, drawable)
+            wanted = length if lines.wanted == ALL else wanted
+            prefetch(source.cols, start)
+            _list_row(lists, at, wanted, line, start)
+            pending[waiting], pending[waiting + 1], pending[waiting + 2] = line, at, wanted
+            waiting, at = waiting + 3 * ((wanted > 0) & ((wanted < length) | replace)), at + wanted
+        for item in range(0, waiting, 3):
+            row = row_of(source, lines, pending[item])
+            start, length = indptr[row], indptr[row + 1] - indptr[row]
+            if base + length > nnz + 1 and not replace:  # the set is new, or its keys would outgrow their type
+                base, mask = 1, set_cells(lines.wanted if weights is None else 0) - 1
+                for cell in range(mask + 1):
+                    lists.cells[cell] = 0
+            chosen = Row(start, length, pending[item + 2], stream_of(source.seed, pending[item]))
+            _draw_row(chosen, replace, weights, lists.cells, (mask, base), lists.slots + pending[item + 1])
             base += length
-    # The graph is read in a pass of its own, in which no read waits for another.
-    for at in range(offsets[first], limit):
-        ahead, slot = entries[min(at + AHEAD, limit - 1)], entries[at]
-        prefetch(rows.cols, ahead)
-        prefetch(rows.order, ahead)
-        cols[at], entries[at] = through(rows.cols, slot), through(rows.order, slot)
-    for at in range(offsets[first], limit if lines.copies > 1 else 0):
-        cols[at] += through(lines.nodes, owners[at]) // rows.count * rows.count
+            for place in range(pending[item + 1], pending[item + 1] + chosen.wanted):
+                prefetch(source.cols, lists.slots[place])
+        for place in range(begun, at):  # by now they are on their way, and no read waits for another
+            put(lists.cols, place, through(source.cols, lists.slots[place]))
+    return at
+
+
+def _measure(_: int, source: Source, lines: Lines, total: Any) -> None:
+    total[0] = most_draws(source, lines)
+
+
+def _draw(_: int, source: Source, weights: Weights, lines: Lines, lists: Lists, total: Any) -> None:
+    total[0] = end = draw_lines(source, weights, lines, lists, 0)
+    for at in range(end):
+        lists.slots[at] = through(source.order, lists.slots[at])
 
 
 _measure_kernel, _draw_kernel = Kernel(_measure), Kernel(_draw)
 
 
-def measured(rows: Rows, lines: Lines, rule: _Rule, weights: Weights | None) -> tuple[torch.Tensor, int, int]:
-    """Where each line's draws start, how many there are in all, and how many slots the lines have."""
-    offsets = empty((lines.stop - lines.first + 1,), rows.indptr, torch.int64)
-    _measure_kernel(1, compressed(rows), lines, rule, weights, offsets, sums := words(2))
-    return offsets, sums[0], sums[1]
+def operands(rows: Rows, how: Draw, fanouts: Sequence[int], copies: int = 1) -> tuple[Source, Weights | None, int]:
+    """The rows and their weights for a kernel; and the cells that the largest draw without replacement works in."""
+    most = 0 if how.replace else min(max([0, *fanouts]), rows.longest)
+    source = Source(rows.count, rows.indptr, rows.cols, rows.order, how.seed, int(how.replace), _FLAGS[copies > 1])
+    if (values := how.weights) is None:
+        return source, None, set_cells(most)
+    keys = empty((most,), values, torch.float64)
+    return source, Weights(values, values.stride(0), rows.order, keys), set_cells(0)
 
 
-EVERY_ENTRY = _Rule(ALL, 0, 0)
-
-
-def draw(rows: Rows, lines: Lines, count: int, how: Draw) -> Drawn:
-    """`count` entries of each line, in time that follows the result, or with weights the lines."""
-    rule, like = _Rule(count, int(how.replace and count != ALL), how.seed), rows.indptr
-    weights = None if how.weights is None else Weights(how.weights, how.weights.stride(0), rows.order)
-    offsets, total, slots = measured(rows, lines, rule, weights)
-    if total < 0:
-        refuse_weight(how.weights, ~total)  # type: ignore[arg-type]
-    dtype = index_dtype(max(lines.stop + total, rows.col_count * lines.copies))
-    drawn = Drawn(empty((2, total), like, dtype), empty((total,), like, torch.int64))
-    if total:
-        most = 1 if rule.replace or total == slots else min(count, total)
-        tasks = min(task_count(4 * (slots + total if weights else total)), total // most + 1)
-        # A set with 8 cells for each member seldom probes twice.
-        size, cell = (most, torch.float64) if weights else (8 << most.bit_length(), torch.int64)
-        scratch = _Scratch(empty((tasks * size,), like, cell), size)
-        _draw_kernel(tasks, tasks, compressed(rows), lines, rule, weights, scratch, _Out(offsets, *drawn))
-    return drawn
+def draw(rows: Rows, count: int, how: Draw) -> Tensor:
+    """`count` entries of every row, row after row."""
+    (source, weights, size), lines = operands(rows, how, (count,)), Lines(None, 0, rows.count, count)
+    _measure_kernel(1, source, lines, total := words(1))
+    slots, cells = (empty((length,), rows.indptr, index_dtype(rows.nnz + 1)) for length in (total[0] + RUN, size))
+    _draw_kernel(1, source, weights, lines, Lists(slots, None, None, cells), total)
+    if total[0] < 0:
+        refuse_weight(how.weights, ~total[0])  # type: ignore[arg-type]
+    return slots[: total[0]]

@@ -18,11 +18,12 @@ class Row(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The weight of slot `s` is `values[order[s] * stride]`."""
+    """The weight of slot `s` is `values[order[s] * stride]`. `keys` has room for a float64 for each draw from a row."""
 
     values: Any
     stride: int
     order: Any
+    keys: Any
 
 
 @helper
@@ -53,8 +54,12 @@ def uniform(row: Row, table: Any, mask: int, base: int, out: Any) -> None:
     for draw in range(row.wanted):
         top = row.length - row.wanted + draw
         key = base + random_below(row.stream, draw, top + 1)
-        key = base + top if table[_cell(table, mask, base, key)] == key else key
-        table[_cell(table, mask, base, key)] = key
+        if row.length <= mask:  # no two offsets share a cell
+            key += (base + top - key) * (table[key & mask] == key)
+            table[key & mask] = key
+        else:
+            key = base + top if table[_cell(table, mask, base, key)] == key else key
+            table[_cell(table, mask, base, key)] = key
         out[draw] = row.start + key - base
 
 
@@ -97,9 +102,9 @@ def _sink(keys: Any, slots: Any, size: int, place: int) -> None:
 
 
 @helper
-def weighted(row: Row, weights: Weights, keys: Any, out: Any) -> None:
+def weighted(row: Row, weights: Weights, out: Any) -> None:
     """The slots with the least `-log(u) / weight` (Efraimidis and Spirakis), kept in a heap whose greatest is first."""
-    top, size = _heaviest(row, weights), 0
+    top, keys, size = _heaviest(row, weights), weights.keys, 0
     for offset in range(row.length):
         weight, unit = weight_of(weights, row.start + offset), random_unit(row.stream, offset)
         if size < row.wanted:
