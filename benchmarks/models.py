@@ -31,7 +31,7 @@ def _on_cpu() -> nn.Module:
     return model
 
 
-def _pruned(device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
+def pruned(device: str, dtype: torch.dtype = torch.float32) -> nn.Module:
     return copy.deepcopy(_on_cpu()).to(device, dtype)
 
 
@@ -55,15 +55,15 @@ def _lacks_bfloat16(device: str) -> bool:
 
 @row("DistilBERT at 90%, float32", 2.5)
 def single(device: str) -> Iterator[Contest]:
-    tokens, ours = _tokens(device), sparsa.nn.sparsify(_pruned(device))
-    yield Contest(LABEL, _inference(ours, tokens), {"dense": _inference(_pruned(device), tokens)})
+    tokens, ours = _tokens(device), sparsa.nn.sparsify(pruned(device))
+    yield Contest(LABEL, _inference(ours, tokens), {"dense": _inference(pruned(device), tokens)})
 
 
 @row("DistilBERT at 90%, bfloat16", 1.2)
 def brain(device: str) -> Iterator[Contest]:
-    tokens, ours = _tokens(device), sparsa.nn.sparsify(_pruned(device, torch.bfloat16))
+    tokens, ours = _tokens(device), sparsa.nn.sparsify(pruned(device, torch.bfloat16))
     dtypes = [torch.bfloat16] + [torch.float32] * _lacks_bfloat16(device)  # where dense bfloat16 is emulated
-    peers = {f"dense {dtype}".replace("torch.", ""): _inference(_pruned(device, dtype), tokens) for dtype in dtypes}
+    peers = {f"dense {dtype}".replace("torch.", ""): _inference(pruned(device, dtype), tokens) for dtype in dtypes}
     yield Contest(LABEL, _inference(ours, tokens), peers, tolerance=0.05)  # it rounds to 8 bits about sixty times
 
 
@@ -84,8 +84,8 @@ def _training_step(model: nn.Module, tokens: Tensor, labels: Tensor) -> Callable
 
 @row("DistilBERT at 90%, a training step against masked dense", 2)
 def training(device: str) -> Iterator[Contest]:
-    tokens, labels, masked = _tokens(device), torch.randint(2, BATCH[:1], device=device), _pruned(device)
+    tokens, labels, masked = _tokens(device), torch.randint(2, BATCH[:1], device=device), pruned(device)
     for layer in _layers(masked):
         prune.custom_from_mask(layer, "weight", layer.weight != 0)
-    ours = _training_step(sparsa.nn.sparsify(_pruned(device)), tokens, labels)
+    ours = _training_step(sparsa.nn.sparsify(pruned(device)), tokens, labels)
     yield Contest(LABEL, ours, {"masked dense": _training_step(masked, tokens, labels)})

@@ -11,7 +11,7 @@ from sparsa.nn.parameter import SparseParameter, all_or_nothing, state_after_loa
 from sparsa.nn.state import Refused
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals.surgery import drop_hook, ragged_dim
+from sparsa.torch_internals.surgery import drop_hook, member, ragged_dim
 
 
 def _initial_weight(pattern: Pattern) -> tuple[SparseTensor, float]:
@@ -88,8 +88,8 @@ class SparseLinear(torch.nn.Module):
         """`(..., in_features)` to `(..., out_features)`."""
         if x.is_nested:
             return self._on_nested(x)
-        weight = self.weight()
-        return torch.nn.functional.linear(x, weight.T if self._origin.is_transposed else weight, self.bias)
+        weight, bias = member(self, "weight")(), member(self, "bias")
+        return torch.nn.functional.linear(x, weight.T if self._origin.is_transposed else weight, bias)
 
     def _on_nested(self, x: Tensor) -> Tensor:
         if x.layout == torch.jagged:

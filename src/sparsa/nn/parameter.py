@@ -18,6 +18,7 @@ from sparsa.nn.state import KEYS, Refused, State, checked_state, header_of, posi
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import is_plain, structural, version_of
+from sparsa.torch_internals.surgery import member
 
 _CALL_IT = "a SparseParameter is a module: call it to get its tensor, as in weight() @ x"
 
@@ -71,7 +72,7 @@ class SparseParameter(torch.nn.Module):
 
     def _current(self) -> Signed:
         """The pattern that the checksum names. It is read only after a write, as reading waits for the device."""
-        signs, seen = self.checksum, self._seen
+        signs, seen = member(self, "checksum"), self._seen
         if seen is None or seen[0]() is not signs or seen[1] != version_of(signs):
             if is_plain(torch.func.debug_unwrap(signs)) and not signs.is_meta:
                 self._signed = self._own.or_named_by(signs).to(self.values.device)
@@ -105,7 +106,8 @@ class SparseParameter(torch.nn.Module):
 
     def forward(self) -> SparseTensor:
         """The tensor. Unless there is a mask, its values are `values` itself."""
-        return SparseTensor(self.pattern, self.values if self.mask is None else self.values * (self.mask != 0))
+        values, mask = member(self, "values"), member(self, "mask")
+        return SparseTensor(self.pattern, values if mask is None else values * (mask != 0))
 
     @structural
     @torch.no_grad()
