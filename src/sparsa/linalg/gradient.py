@@ -16,6 +16,7 @@ from sparsa.pattern import Pattern
 from sparsa.primitives import is_untracked
 from sparsa.primitives.wiring import mapped_at
 from sparsa.torch_internals import keeps_graph, nothing_intercepts, quick_apply
+from sparsa.torch_internals.batched_gradients import is_batched_gradient, over_batch
 from sparsa.torch_internals.tangents import outer_tangents
 
 
@@ -46,6 +47,8 @@ class Inverse:
         """`A⁻¹ b` or `A⁻ᴴ b` for `b` of `(items, size, columns)`, differentiable in `values` and `b`."""
         if is_untracked(values, b):
             return _Solve.forward(values, b, x0, self, adjoint)
+        if is_batched_gradient(b):
+            return over_batch(lambda b: self.times(values, b.flatten(2), adjoint).reshape(b.shape), b, 2)
         return (_apply_eagerly if nothing_intercepts() else _Solve.apply)(values, b, x0, self, adjoint)
 
 

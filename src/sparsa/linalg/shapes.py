@@ -51,8 +51,8 @@ def _is_vector(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> bool:
 class Columns:
     """Right-hand sides as `(items, size, columns)`. A batch dimension that the matrices lack becomes more columns."""
 
-    def __init__(self, a_shape: tuple[int, ...], b: Tensor, takes_vectors: bool = True) -> None:
-        self.is_vector = b.ndim == 1 or (takes_vectors and _is_vector(a_shape, b.shape))
+    def __init__(self, a_shape: tuple[int, ...], b: Tensor) -> None:
+        self.is_vector = _is_vector(a_shape, b.shape)
         shape, size = (*b.shape, 1) if self.is_vector else tuple(b.shape), a_shape[-1]
         if len(shape) < 2 or shape[-2] != size:
             raise ValueError(

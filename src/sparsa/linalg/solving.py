@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from sparsa.kernels.memory import as_dtype
 from sparsa.linalg.gradient import Inverse
 from sparsa.linalg.methods import METHODS
 from sparsa.linalg.shapes import Columns, as_systems, check_square, dense_operand, map_solve, working_dtype
-from sparsa.linalg.systems import Options
+from sparsa.linalg.systems import Options, Solver, Systems
+from sparsa.linalg.triangular import Triangular
+from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operation import operation
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import untraced
@@ -72,10 +75,36 @@ def solve(
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
     options = checked_options(rtol, maxiter, preconditioner)
     check_square(A, "solve")
+    return _solved(A, b, functools.partial(METHODS[method], options=options), x0)
+
+
+def _solved(A: SparseTensor, b: Tensor, set_up: Callable[[Systems], Solver], x0: Tensor | None = None) -> Tensor:
     b = dense_operand(b, "b", A.device)
     dtype = torch.promote_types(A.dtype, b.dtype)
-    working, columns = working_dtype(dtype, "solve"), Columns(A.shape, b)
+    working, columns = working_dtype(dtype, "a solve"), Columns(A.shape, b)
     pattern, values = as_systems(A, working)
-    inverse = Inverse(pattern, functools.partial(METHODS[method], options=options))
     guess = None if x0 is None else _guess(x0, columns, values)
-    return as_dtype(columns.unfold(inverse.times(values, columns.fold(as_dtype(b, working)), x0=guess)), dtype)
+    x = Inverse(pattern, set_up).times(values, columns.fold(as_dtype(b, working)), x0=guess)
+    return as_dtype(columns.unfold(x), dtype)
+
+
+@operation(map_solve)
+@untraced
+def solve_triangular(A: SparseTensor, b: Tensor, *, upper: bool) -> Tensor:
+    """The `x` with `A.triu() @ x = b`, or `A.tril() @ x = b`, by substitution. As in torch, the rest is not read.
+
+    A zero on the diagonal raises `torch.linalg.LinAlgError`, as does a result that rounding has ruined.
+
+    Args:
+        A: `(..., N, N)`.
+        b: As for `solve`.
+        upper: Which triangle to read.
+
+    Examples:
+        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 4]]))
+        >>> sparsa.linalg.solve_triangular(A, torch.tensor([[1.0], [10]]), upper=False).tolist()
+        [[1.0], [2.0]]
+    """
+    check_square(A, "solve_triangular")
+    A = unblocked(A)
+    return _solved(A.triu() if upper else A.tril(), b, functools.partial(Triangular, upper=bool(upper)))

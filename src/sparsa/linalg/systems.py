@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from sparsa.entries import wrap
-from sparsa.pattern import Pattern
+from sparsa.kernels.plans import Plans, plans_of
+from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import sampled, spmm
+from sparsa.primitives.factoring import Structure, Traits, structure_of, traits
 from sparsa.tensor import SparseTensor
 
 ASYMMETRY = 16  # roundings by which an entry may differ from its mirror image, as assembly in another order leaves it
@@ -56,20 +58,50 @@ class Systems(NamedTuple):
         """`left @ right.mH` at the stored entries."""
         return sampled(left, right.conj(), *self._where(left.shape[-1], False), (self.pattern.nnz,))
 
+    def on_host(self) -> "Systems":
+        """The same on the CPU. The pattern keeps its copy, and so the plans of that."""
+        if self.values.is_cpu:
+            return self
+        return Systems(self.pattern.plans.kept(_host_pattern, self.pattern.view), self.values.cpu())
+
+    @property
+    def structure(self) -> Structure:
+        """The rows as direct methods read them, for systems on the host."""
+        coords, rows, cols, _ = self._where(1, False)
+        return plans_of(coords).rows(rows, cols).kept(structure_of, self.items)
+
+    def traits(self) -> Traits:
+        """What the values show. Hermitian means to within rounding."""
+        tolerance = ASYMMETRY * torch.finfo(self.values.dtype).eps
+        if self.values.is_cpu:
+            return traits(self.structure, self.values, self.size, tolerance)
+        A = self.matrix
+        diagonal = A.diagonal().to_dense()
+        roots, pairs = diagonal.abs().sqrt(), A.abs() + A.abs().mT
+        scales = pairs.with_values(torch.ones_like(pairs.values)) * roots[..., None] * roots[..., None, :]
+        gaps = (A - A.conj().mT).abs()
+        is_off = ~(gaps.values < tolerance * (pairs.values + scales.values)) & (gaps.values != 0)
+        flags = gaps.with_values(is_off.int()).sum((-2, -1)).to_dense() > 0, ~(diagonal.real > 0), diagonal == 0
+        found = torch.stack([flag.reshape(self.items, -1).any(1) for flag in flags]).tolist()
+        return Traits(*[row.index(True) if True in row else None for row in found])
+
     def asymmetric_item(self) -> int | None:
         """The first matrix that is not Hermitian to within rounding, if any."""
-        A = self.matrix
-        roots = A.diagonal().abs().sqrt()
-        sizes = A.abs() + A.abs().mT
-        sizes = sizes + sizes.with_values(torch.ones_like(sizes.values)) * roots[..., None] * roots[..., None, :]
-        excess = (A - A.conj().mT).abs() - ASYMMETRY * torch.finfo(A.dtype).eps * sizes
-        found = (excess.values > 0).nonzero()
-        batch = excess.pattern.key(range(A.sparse_dim - 2))
-        return int(excess.pattern.plans.ids(batch)[found[0, 0]]) if len(found) else None
+        return self.traits().asymmetric
+
+    def require_finite(self) -> None:
+        """Refuse infinity and NaN. Methods call this once they have failed, to name the true cause."""
+        if len(found := (~self.values.isfinite()).nonzero()):
+            raise self.error(int(self.entry_items()[found[0, 0]]), "holds infinity or NaN")
+
+    def entry_items(self) -> Tensor:
+        """The item of each entry."""
+        return self.pattern.plans.ids(self.pattern.key(range(self.pattern.sparse_dim - 2)))
 
     def require_hermitian(self, method: str) -> None:
         """Refuse matrices of which `method` would in effect read one triangle."""
         if (item := self.asymmetric_item()) is not None:
+            self.require_finite()
             kind = "Hermitian" if self.values.is_complex() else "symmetric"
             raise self.error(item, f'is not {kind}, as "{method}" needs: store both triangles, or use "lu" or "gmres"')
 
@@ -78,6 +110,11 @@ class Systems(NamedTuple):
         index = tuple(map(int, np.unravel_index(item, self.pattern.grid[:-2])))
         which = f" of batch item {index[0] if len(index) == 1 else index}" if index else ""
         return torch.linalg.LinAlgError(f"the matrix{which} {cause}")
+
+
+def _host_pattern(plans: Plans, view: tuple) -> Pattern:
+    axes, grid, _ = view
+    return trusted_pattern(plans.coords.cpu()[list(axes)], grid, increasing=True)
 
 
 class Options(NamedTuple):

@@ -1,0 +1,66 @@
+"""A Cholesky factorization: the plans that a structure keeps, and the choice between its two kernels."""
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.cpu.direct.lanes import LANES, factorize_in_lanes
+from sparsa.kernels.cpu.direct.panels import plan_panels
+from sparsa.kernels.cpu.direct.schedule import Schedule, plan_schedule
+from sparsa.kernels.cpu.direct.selected import inverse_entries
+from sparsa.kernels.cpu.direct.structure import Structure
+from sparsa.kernels.cpu.direct.substitution import substitute
+from sparsa.kernels.cpu.direct.supernodal import Symbolic, factorize
+from sparsa.kernels.cpu.direct.tree import Tree, elimination_tree
+from sparsa.kernels.memory import require_room
+
+_ORDERING_OPERATIONS = 400  # for each entry, in about the time that ordering takes. A narrower band is left as it is
+_LANE_COLUMN = 64  # entries in a typical column of the factor, past which one system fills the registers better
+
+
+def tree_of(structure: Structure, reorders: bool = False) -> Tree:
+    """The elimination tree of `A + A.T`. It is reordered where that pays, or if `reorders`."""
+    whole = structure.symmetrised()[0]
+    pays = whole.copies * whole.envelope > _ORDERING_OPERATIONS * whole.nnz
+    return whole.kept(elimination_tree, reorders or pays)
+
+
+def _plans(structure: Structure, in_lanes: bool) -> tuple[Symbolic, Schedule]:
+    tree = tree_of(structure)
+    panels, work = plan_panels(structure.entries, tree, pads=not in_lanes)
+    return Symbolic(structure.entries, tree, panels), plan_schedule(panels, tree, work)
+
+
+class Cholesky:
+    """The factors of Hermitian matrices, in double precision.
+
+    Attributes:
+        pivots: `(copies, size)` in the order of elimination: 0 for a negligible one, and -1 for one below that.
+        order: The unknown of each.
+    """
+
+    def __init__(self, structure: Structure, values: Tensor, threshold: float, may_use_lanes: bool = True) -> None:
+        self.structure, self.values, self.threshold = structure, values, threshold
+        (whole, self.slots), copies, tree = structure.symmetrised(), structure.copies, tree_of(structure)
+        require_room(f"a factor of {copies * tree.fill:,} entries", copies * tree.fill * values.itemsize, values.device)
+        values = values.view(copies, structure.nnz)
+        if self.slots is not None:
+            values = values.new_zeros(copies, whole.nnz).index_copy_(1, self.slots, values)
+        is_narrow = tree.operations <= _LANE_COLUMN * tree.fill
+        self.in_lanes = may_use_lanes and 2 * copies >= max(LANES, 3) and is_narrow and values.dtype == torch.float64
+        self.plan, schedule = whole.kept(_plans, self.in_lanes)
+        if self.in_lanes:
+            numbers = factorize_in_lanes(self.plan, values, threshold)
+        else:
+            numbers = factorize(self.plan, schedule, values, threshold)
+        self.factor, self.pivots, self.order = numbers.factor, numbers.pivots, tree.order
+
+    def substitute(self, b: Tensor) -> Tensor:
+        """`A⁻¹ b`, for a contiguous `b` of `(items, size, columns)`."""
+        return substitute(self.plan.panels, self.order, self.factor, b)
+
+    def inverse_entries(self) -> Tensor:
+        """`A⁻¹` at the entries of `A`."""
+        if self.in_lanes:
+            return Cholesky(self.structure, self.values, self.threshold, may_use_lanes=False).inverse_entries()
+        entries = inverse_entries(self.plan, self.factor)
+        return (entries if self.slots is None else entries[:, self.slots]).flatten()
