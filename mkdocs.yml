@@ -5,6 +5,7 @@ nav:
   - Guide: guide.md
   - PyG: pyg.md
   - Messages: messages.md
+  - Graphs: graphs.md
   - Modules: modules.md
   - Pruned models: pruning.md
   - Graph matching: matching.md

@@ -155,6 +155,26 @@ def test_a_pruned_model():
     torch.testing.assert_close(loaded(x).cpu(), x.cpu() * torch.tensor([0, 0, 0, 4]))
 
 
+def test_graphs_are_walked_drawn_from_and_built():
+    A, x, graph = make(Kind((9, 9), nnz=30)), torch.randn(40, 3, dtype=torch.float64), sparsa.graph
+    A, clouds = A.with_values(A.values.abs()), torch.arange(40) % 3
+
+    def results(device):
+        B, points, ids = A.to(device), x.to(device, copy=True).requires_grad_(), clouds.to(device)
+        torch.manual_seed(0)
+        near = graph.knn(points, 3, batch_x=ids)
+        found = [graph.random_walk(B, [0, 1, 2], 4), graph.negative_samples(B, rows=ids), graph.connected_components(B)]
+        found += [graph.normalize(B, self_loops=True), graph.laplacian(B), B.keep_largest(2, 1), near]
+        found += [graph.radius(points, 1), *torch.autograd.grad(near.sum(), points)]
+        assert all(each.device == B.device for each in found)
+        return [dense(each.cpu()) for each in found]
+
+    torch.testing.assert_close(results(DEVICE), results("cpu"))
+    walks = graph.random_walk(A.to(DEVICE), range(9), 3, p=1e6, q=1e6, weighted=True).cpu()
+    assert ((dense(A) + torch.eye(9))[walks[:, :-1], walks[:, 1:]] > 0).all()
+    assert not dense(A)[tuple(graph.negative_samples(A.to(DEVICE), 9).cpu())].any()
+
+
 def test_mixed_devices_are_refused():
     A, x = make(Kind((4, 6))).to(DEVICE), torch.ones(6, dtype=torch.float64)
     with pytest.raises(ValueError, match="cpu"):

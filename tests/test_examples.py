@@ -26,6 +26,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
         ("gat.py --epochs 120", 80),
         ("graph_classification.py --epochs 8", 90),
         ("graph_matching.py --nodes 40 --train 3", 0.9),
+        ("lightgcn.py --epochs 15", 0.25),
         ("pruned_linear.py --steps 15 --block 16", 40),
         ("tensor_factorization.py --sweeps 10", 0.9),
     ],
@@ -34,7 +35,7 @@ def test_runs_on_generated_data(command, least, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", command.split())
     runpy.run_path(str(EXAMPLES / sys.argv[0]), run_name="__main__")
-    assert float(re.findall(r"(?:accuracy|fit):? ([\d.]+)", capsys.readouterr().out)[-1]) > least
+    assert float(re.findall(r"(?:accuracy|recall@20|fit):? ([\d.]+)", capsys.readouterr().out)[-1]) > least
     assert (tmp_path / "match.png").exists() == ("matching" in command)
 
 

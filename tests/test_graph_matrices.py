@@ -1,11 +1,15 @@
 """`normalize`, `laplacian`, `connected_components` and `keep_largest`."""
 
+import math
+
 import pytest
 import torch
-from support import Kind, Layers, check, dense, make
+from scipy.sparse import csgraph
+from support import DTYPES, KINDS, Kind, Layers, check, dense, make, skewed
 
 import sparsa
-from sparsa.graph import laplacian, normalize
+from sparsa.graph import connected_components, laplacian, normalize
+from sparsa.kernels.backends import forced
 
 SQUARE = {
     "coalesced": Kind((6, 6), order="sorted"),
@@ -101,3 +105,78 @@ def test_degree_errors(function):
         function(sparsa.eye(2), "row")
     with pytest.raises(TypeError, match="SparseTensor"):
         function(torch.eye(2))
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("kind", [*SQUARE.values(), Kind((3, 300, 300), nnz=500)])
+def test_components_are_scipys(kind, kernels):
+    A = make(kind)
+    with forced(kernels):
+        labels = connected_components(A)
+    stored = Layers(A).stored.any(0)[(..., *[0] * A.dense_dim)]
+    assert (labels.shape, labels.dtype) == (stored.shape[:-1], torch.int64)
+    for graph, found in zip(stored[None].flatten(0, -3), labels[None].flatten(0, -2)):
+        assert found.tolist() == csgraph.connected_components(graph.numpy(), connection="weak")[1].tolist()
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_components_of_long_paths(kernels):
+    for nodes in (torch.arange(50_000), torch.arange(50_000).flip(0), torch.randperm(50_000)):
+        with forced(kernels):
+            labels = connected_components(sparsa.Pattern([nodes[1:] + 1, nodes[:-1] + 1], (50_001, 50_001)))
+        assert labels.bincount().tolist() == [1, 50_000]
+    with pytest.raises(ValueError, match="square"):
+        connected_components(sparsa.eye(2, 3))
+
+
+def _largest_by_sorting(A, k, dim):
+    """A mask like the values of `A`, which has no blocks."""
+    values, by_line = A.values[..., None].flatten(1), {}
+    for entry, position in enumerate(A.indices.T.tolist()):
+        by_line.setdefault((*position[:dim], *position[dim + 1 :]), []).append(entry)
+    is_kept = torch.zeros_like(values, dtype=torch.bool)
+    for entries in map(torch.tensor, by_line.values()):
+        is_kept[entries[values[entries].argsort(dim=0, descending=True, stable=True)[:k]], range(values.shape[1])] = 1
+    return is_kept
+
+
+def _check_largest(A, k, dim):
+    single, result = A.with_blocksize(None), A.keep_largest(k, dim)
+    is_kept = _largest_by_sorting(single, k, dim)
+    values = single.values.masked_fill(~is_kept.view_as(single.values), 0)[is_kept.any(1)]
+    assert torch.equal(result.indices, single.indices[:, is_kept.any(1)]) and result.shape == A.shape
+    torch.testing.assert_close(result.values, values, atol=0, rtol=0, equal_nan=True)
+    if A.requires_grad:
+        assert torch.equal(*(torch.autograd.grad(x.square().sum(), A.values)[0] for x in (result.values, values)))
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_keep_largest(kind, kernels):
+    with forced(kernels):
+        A = make(KINDS[kind])
+        for k, dim in [(0, 0), (1, 0), (2, A.sparse_dim - 1), (10**20, 1)]:
+            _check_largest(A.with_values(A.values.round().requires_grad_()), k, dim)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if not dtype.is_complex], ids=str)
+def test_keep_largest_in_each_type_on_threads(dtype, threads):
+    threads(3)
+    A = skewed(dtype=dtype)
+    if dtype.is_floating_point:
+        A.values[:600] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0]).repeat(100)
+    _check_largest(A, 7, 1)
+
+
+def test_keep_largest_of_huge_shapes_under_vmap_and_its_errors():
+    A = sparsa.from_coo([[2**61, 2**61, 4], [1, 2**50, 0], [3, 3, 3]], [1.0, 2, -3], (2**62,) * 3)
+    assert A.keep_largest(1, -2).values.tolist() == [2, -3]
+    B = make(KINDS["ragged"])
+    check(sparsa.vmap(lambda item: item.keep_largest(1, 1))(B), dense(B.keep_largest(1, 2)))
+    with pytest.raises(ValueError, match="k must be at least 0"):
+        A.keep_largest(-1, 0)
+    with pytest.raises(ValueError, match="is dense"):
+        make(KINDS["hybrid"]).keep_largest(1, 2)
+    with pytest.raises(TypeError, match="no order"):
+        A.to(torch.complex64).keep_largest(1, 0)

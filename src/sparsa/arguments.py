@@ -27,6 +27,14 @@ def as_integers(numbers: Any, name: str) -> tuple[int, ...]:
         raise TypeError(f"{name} must be integers, not {numbers!r}") from None
 
 
+def as_count(number: Any, name: str) -> int:
+    """An integer that is at least 0."""
+    (count,) = as_integers([number], name)
+    if count < 0:
+        raise ValueError(f"{name} must be at least 0, not {count}")
+    return count
+
+
 def as_shape(shape: Any) -> tuple[int, ...]:
     """A checked shape."""
     sizes = as_integers(shape, "shape")

@@ -21,7 +21,18 @@ from sparsa.ops.operation import TORCH_FUNCTIONS
 from sparsa.ops.other_names import refuse_if_known
 from sparsa.ops.reduce import reductions, repeats, summaries
 from sparsa.ops.reduce.softmax import log_softmax, softmax
-from sparsa.ops.shape import assignment, bounds, choosing, dimensions, indexing, joining, matrices, sampling, triangles
+from sparsa.ops.shape import (
+    assignment,
+    bounds,
+    choosing,
+    dimensions,
+    indexing,
+    joining,
+    largest,
+    matrices,
+    sampling,
+    triangles,
+)
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
@@ -98,6 +109,7 @@ class SparseTensor(Entries):
     clone = converting.clone
     select_entries = choosing.select_entries
     sample = sampling.sample
+    keep_largest = largest.keep_largest
     resize = bounds.resize
     cleared = bounds.cleared
     compact = bounds.compact

@@ -43,11 +43,11 @@ def ends(pattern: Pattern) -> tuple[IndexMap, IndexMap]:
     return by_position(pattern, rows), by_position(pattern, cols)
 
 
-def _ends_in_use(pattern: Pattern) -> tuple[IndexMap, ...]:
-    """`ends`, where only the nodes that have an entry get a number."""
+def ends_in_use(pattern: Pattern) -> tuple[Tensor, IndexMap, IndexMap]:
+    """The coordinates of the nodes that have an entry, and `ends` with only those numbered."""
     sizes = (*pattern.grid[:-2], max(pattern.grid[-2:]))
-    nodes, ranks = numbered([pattern.columns(dims) for dims in _end_dims(pattern)], sizes)
-    return tuple(index_map(ids, nodes.shape[1]) for ids in ranks)
+    nodes, (rows, cols) = numbered([pattern.columns(dims) for dims in _end_dims(pattern)], sizes)
+    return nodes, index_map(rows, nodes.shape[1]), index_map(cols, nodes.shape[1])
 
 
 def _is_loop(pattern: Pattern) -> Tensor:
@@ -90,7 +90,7 @@ def _inexact(A: SparseTensor) -> SparseTensor:
 def _scaled(pattern: Pattern, values: Tensor, kind: Kind) -> Tensor:
     rows, cols = ends(pattern)
     if not is_modest(rows.key[-1], pattern.nnz):
-        rows, cols = pattern.derive(_ends_in_use)
+        _, rows, cols = pattern.derive(ends_in_use)
     wide = as_dtype(values, accumulator(values.dtype))
     degrees = segment_sum(wide, *rows)
     is_zero = degrees == 0

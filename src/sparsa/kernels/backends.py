@@ -18,6 +18,7 @@ from torch import Tensor
 from sparsa.errors import warn_slow
 from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
+from sparsa.kernels.graphs import Clouds, Walks
 from sparsa.kernels.records import EdgePairs, Launch, Pick, Sizes, Sorted, Types
 from sparsa.kernels.sampling import Draw, Found, Hops
 from sparsa.torch_internals import require_data
@@ -72,6 +73,19 @@ class ProductKernels(Protocol):
     def block_spmm(self, rows: Rows, values: Tensor, x: Tensor, out: Tensor, /) -> None: ...
     def block_sampled(self, rows: Rows, a: Tensor, b: Tensor, out: Tensor, /) -> None: ...
     def spgemm(self, a: Matrix, b: Matrix, c: Matrix, operands: tuple, is_complete: bool, /) -> None: ...
+
+
+class GraphKernels(Protocol):
+    """Walks, negative samples, components and neighbour searches. They are in a backend's `graphs` package."""
+
+    def walk(self, rows: Rows, walks: Walks, /) -> Tensor: ...
+    def integers(self, bound: int, seed: int, out: Tensor, /) -> None: ...
+    def permutation(self, seed: int, out: Tensor, /) -> None: ...
+    def unstored_columns(self, rows: Rows, given: Tensor, seed: int, /) -> Tensor: ...
+    def components(self, rows: Tensor, cols: Tensor, count: int, /) -> Tensor: ...
+    def is_among_least(self, rows: Rows, keys: Tensor, k: int, /) -> Tensor: ...
+    def nearest(self, clouds: Clouds, k: int, reach: float, /) -> Tensor: ...
+    def within(self, clouds: Clouds, reach: float, /) -> Tensor: ...
 
 
 class AttentionKernels(Protocol):
@@ -164,6 +178,12 @@ def sampling_kernels(tensor: Tensor) -> SamplingKernels:
 def product_kernels(tensor: Tensor) -> ProductKernels:
     """The kernels for the device and the dtype of `tensor`."""
     return _load(backend_name(tensor))
+
+
+def graph_kernels(tensor: Tensor) -> GraphKernels:
+    """The kernels for the device of `tensor`. A GPU runs the reference."""
+    require_data(tensor)
+    return _load("cpu.graphs" if _name_for_device(tensor) == "cpu" else "reference.graphs")
 
 
 def attention_kernels(tensor: Tensor) -> AttentionKernels | None:

@@ -1,0 +1,145 @@
+"""Graphs from points: the nearest neighbours, and those within a radius.
+
+A search finds the pattern. The distances are then computed from the points, so they have every derivative.
+"""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from sparsa.arguments import as_count
+from sparsa.entries import wrap
+from sparsa.graph.clouds import Ids, Points, Search, as_points, search_of
+from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.plans import take
+from sparsa.messages import propagate
+from sparsa.ops.operands import may_need_gradient
+from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.primitives.graphs import nearest, within
+from sparsa.primitives.indices import arange, sorted_columns, true_positions, unravel
+from sparsa.tensor import SparseTensor
+from sparsa.torch_internals import structural, untraced
+
+_MOST_IN_TABLE = 256  # a higher cap may be far above what any query finds, so no table is made for it
+
+
+def _nearest_pairs(search: Search, k: int, reach: float) -> Tensor:
+    """Each query's pairs in turn, nearest first."""
+    (x, y, bounds, _, is_self), x_order, y_order = search
+    k = min(k, int(bounds.diff().max()) - is_self)
+    pairs = empty((2, len(y), k), x, index_dtype(max(len(x), len(y))))
+    if k:
+        pairs[0] = arange(len(y), x)[:, None]
+        pairs[1, slice(None) if y_order is None else y_order] = nearest(search.clouds, k, reach).to(pairs.dtype)
+    pairs = pairs.flatten(1)
+    if k and pairs[1].max() == len(x):
+        pairs = take(pairs, true_positions(pairs[1] < len(x)))
+    if x_order is not None:
+        pairs[1] = take(x_order, pairs[1])
+    return pairs
+
+
+def _pairs_within(search: Search, reach: float) -> Tensor:
+    """Sorted pairs."""
+    pairs = within(search.clouds, reach)
+    for line, order in zip(pairs, (search.y_order, search.x_order)):
+        if order is not None:
+            line.copy_(take(order, line))
+    return sorted_columns(pairs, (len(search.clouds.y), len(search.clouds.x))).coords
+
+
+@structural
+def _searched(points: Points, batch_x: Ids, batch_y: Ids, k: int | None, reach: float) -> Pattern:
+    search, shape = search_of(points, batch_x, batch_y), (len(points.y), len(points.x))
+    if not min(shape):
+        return trusted_pattern(empty((2, 0), search.clouds.x, torch.int32), shape)
+    pairs = _pairs_within(search, reach) if k is None else _nearest_pairs(search, k, reach)
+    return trusted_pattern(pairs, shape, increasing=k is None)
+
+
+def _squared_distance(y: Tensor, x: Tensor) -> Tensor:
+    return (y - x).square().sum(-1)
+
+
+def _distances(pattern: Pattern, points: Points) -> SparseTensor:
+    squares = propagate(pattern, _squared_distance, rows=points.y, cols=points.x, reduce=None).values
+    if may_need_gradient(squares):  # the root has no derivative at 0; like `torch.norm`, take 0
+        is_zero = squares == 0
+        return wrap(pattern, squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0).to(points.dtype))
+    return wrap(pattern, squares.sqrt_().to(points.dtype))
+
+
+@structural
+def _by_item(pattern: Pattern, batch: tuple[int, ...], shape: tuple[int, int]) -> Pattern:
+    rows, cols = pattern.columns()
+    coords = torch.cat([unravel(rows, (*batch, shape[0])), cols[None] % max(shape[1], 1)])
+    return trusted_pattern(coords, (*batch, *shape))
+
+
+def _batched(A: SparseTensor, points: Points) -> SparseTensor:
+    return wrap(_by_item(A.pattern, points.batch, points.shape), A.values) if points.batch else A
+
+
+@untraced
+def knn(x: Tensor, k: int, y: Tensor | None = None, *, batch_x: Ids = None, batch_y: Ids = None) -> SparseTensor:
+    """The distances from each `y[i]` to its `k` nearest `x[j]`: `(*batch, M, N)`, differentiable in the points.
+
+    The entries come row by row, nearest first. The search is exact, and a cloud with too few points gives them all.
+
+    Args:
+        x: `(*batch, N, D)` points.
+        k: How many neighbours each row holds.
+        y: `(*batch, M, D)` queries. By default they are the points, and each leaves itself out.
+        batch_x: `(N,)` integers that name each point's cloud, in any order. Neighbours are in the query's own.
+        batch_y: `(M,)`, likewise for `y`.
+
+    Examples:
+        >>> sparsa.graph.knn(torch.tensor([[0.0], [1], [3]]), 1).to_dense().tolist()
+        [[0.0, 1.0, 0.0], [1.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
+    """
+    k, points = as_count(k, "k"), as_points(x, y)
+    return _batched(_distances(_searched(points, batch_x, batch_y, k, math.inf), points), points)
+
+
+@untraced
+def radius(
+    x: Tensor,
+    r: float,
+    y: Tensor | None = None,
+    *,
+    batch_x: Ids = None,
+    batch_y: Ids = None,
+    max_num_neighbors: int | None = None,
+) -> SparseTensor:
+    """The distances of at most `r` from each `y[i]` to the `x[j]`: `(*batch, M, N)`, differentiable in the points.
+
+    The result is coalesced.
+
+    Args:
+        x: `(*batch, N, D)` points.
+        r: The radius, which is compared with the distances in their own dtype.
+        y: `(*batch, M, D)` queries. By default they are the points, and each leaves itself out.
+        batch_x: `(N,)` integers that name each point's cloud, in any order. Neighbours are in the query's own.
+        batch_y: `(M,)`, likewise for `y`.
+        max_num_neighbors: Keep only so many of each row, the nearest. By default there is no cap.
+
+    Examples:
+        >>> sparsa.graph.radius(torch.tensor([[0.0], [1], [3]]), 2).to_dense().tolist()
+        [[0.0, 1.0, 0.0], [1.0, 0.0, 2.0], [0.0, 2.0, 0.0]]
+    """
+    if not isinstance(r := r.item() if isinstance(r, Tensor) and r.numel() == 1 else r, numbers.Real):
+        raise TypeError(f"r must be one number, not {type(r).__name__}")
+    if not (r := float(r)) >= 0:
+        raise ValueError(f"r must be at least 0, not {r}")
+    cap = None if max_num_neighbors is None else as_count(max_num_neighbors, "max_num_neighbors")
+    points, k = as_points(x, y), cap if cap is not None and cap <= _MOST_IN_TABLE else None
+    # Searches round in ways of their own. So they reach a little further, and the distances that are given decide.
+    slack = 2 * torch.finfo(points.dtype).eps + (points.x.shape[1] + 4) * torch.finfo(points.x.dtype).eps
+    A = _distances(_searched(points, batch_x, batch_y, k, r * (1 + slack) + 1e-150), points)
+    if A.nnz and A.values.detach().max() > r:
+        A = A.select_entries(A.values <= r)
+    if cap is not None and k is None:
+        A = -(-A).keep_largest(cap, 1)
+    return _batched(A.coalesce(), points)
