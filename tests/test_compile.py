@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import KINDS, Kind, make
+from support import KINDS, Kind, make, run_python
 from table import HARD_CASES, Case
 from torch import func
 
@@ -88,3 +88,23 @@ def test_export_keeps_gradients():
 def test_modules():
     layer, x = sparsa.nn.SparseLinear(make(KINDS["coalesced"], torch.float32), blocksize=2), torch.randn(3, 6)
     torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
+@pytest.mark.full
+def test_what_loads_on_first_use_is_there_for_a_saved_program_and_a_trace(tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, values, x):
+            return A.with_values(values) @ x
+
+    A = sparsa.eye(2)
+    torch.export.save(torch.export.export(Layer(), (torch.ones(2), torch.ones(2))), tmp_path / "layer.pt2")
+    code = """
+        import sys, torch, sparsa
+        assert not {"sparsa.io", "sparsa.nn", "numba", "scipy", "torch._dynamo"} & set(sys.modules)
+        values, x = torch.tensor([2.0, 3], requires_grad=True), torch.tensor([5.0, 7])
+        torch.export.load(sys.argv[1]).module()(values, x).sum().backward()
+        A = sparsa.eye(2)
+        traced = torch.compile(lambda x: sparsa.propagate(A, torch.neg, cols=x), backend="eager", fullgraph=True)
+        print(values.grad.tolist(), traced(x).tolist())
+    """
+    assert run_python(code, tmp_path / "layer.pt2") == "[5.0, 7.0] [-5.0, -7.0]"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from sparsa.entries import Entries, wrap
 from sparsa.ops.arithmetic import binary, entrywise, logic
@@ -35,6 +36,7 @@ from sparsa.ops.shape import (
 )
 from sparsa.pattern import Pattern, copy_to_pickle
 from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
+from sparsa.torch_internals.buffers import explain_limits_of
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
 from sparsa.torch_internals.sequences import index_as_mapping
 from sparsa.versions import FORMAT_VERSION, saved_fields
@@ -369,3 +371,6 @@ pytree.register_pytree_node(
 torch.serialization.add_safe_globals([SparseTensor, Pattern])
 collate_functions[SparseTensor] = lambda items, collate_fn_map=None: joining.stack(items)
 when_dynamo_loads(lambda: trace_operators_as_methods(SparseTensor))
+register_module_buffer_registration_hook(
+    explain_limits_of(SparseTensor, "hold it as sparsa.nn.SparseParameter(A, requires_grad=False), and call that")
+)

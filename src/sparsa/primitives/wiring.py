@@ -5,7 +5,6 @@ a gradient is needed; or through a `torch.library` operator, which tracing and t
 """
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -15,20 +14,15 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
-from sparsa.primitives.calls import Routes, Where, entry_point, kept_call
+from sparsa.primitives.operators import Operator, tuples
 from sparsa.torch_internals import (
-    hide_from_dynamo,
     in_dual_level,
     in_transform,
     is_plain,
     is_transformed,
-    keeps_graph,
     nothing_intercepts,
-    quick_apply,
 )
 
-_library = torch.library.Library("sparsa", "DEF")
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # a first call builds plans, which must outlive the graph's memory pool
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -37,68 +31,6 @@ class _Static:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
-
-
-def _tuples(arguments: Sequence[Any]) -> list[Any]:
-    return [tuple(argument) if isinstance(argument, list) else argument for argument in arguments]
-
-
-class _Operator:
-    """A library operator, whose tensors of coordinates have names that end in `coords`."""
-
-    routes: Routes
-
-    def __init__(self, schema: str, prepare: Callable, fake: Callable) -> None:
-        self.name, self.prepare = _library.define(schema, tags=_TAGS), prepare
-        tensors = re.findall(r"Tensor\?? (\w+)", schema)
-        self.tensors, self.operands = len(tensors), sum(not name.endswith("coords") for name in tensors)
-        _library.impl(self.name, self._launch, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"sparsa::{self.name}", fake, lib=_library)
-        self.op = getattr(torch.ops.sparsa, self.name).default
-
-    @hide_from_dynamo
-    def _launch(self, *arguments: Any) -> Any:
-        return kept_call(self.routes, tuple(_tuples(arguments[self.operands :]))).launch(*arguments[: self.operands])
-
-    def primitive(self, intercepted: Callable, eager: Callable) -> Callable[..., Any]:
-        """The function that callers use. See `Routes`."""
-        self.routes = Routes(self.operands, self.tensors - self.operands, self.prepare, intercepted, eager)
-        return entry_point(self.name, self.routes)
-
-    def differentiate(
-        self, save: Callable, backward: Callable, saves: bool = True
-    ) -> Callable[[Callable, Where], Callable]:
-        """Give the operator its gradient, and return the light route to the same from a kernel.
-
-        `backward(ctx, *grads)` finds the arguments that follow the operands in `ctx.rest`, where no hook can copy them
-        away from their plans. It may keep its own prepared calls in the dictionary `ctx.calls`. If `save` saves
-        tensors, both go when those do, so that a loss that is kept holds no pattern.
-        """
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            *operands, (kernel, where, ctx.calls) = inputs
-            ctx.rest, output = where.arguments(), kernel(*operands)
-            save(ctx, operands, output)
-            return output
-
-        def padded_backward(ctx: Any, *grads: Any) -> tuple:
-            results = backward(ctx, *grads)
-            if saves and not keeps_graph():
-                ctx.rest = ctx.calls = None
-            return (*results, *[None] * (len(ctx.needs_input_grad) - len(results)))
-
-        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-            ctx.rest, ctx.calls = _tuples(inputs[self.operands :]), {}
-            save(ctx, inputs[: self.operands], output)
-
-        def light(kernel: Callable, where: Where) -> Callable:
-            state = kernel, where, dict[Any, Callable]()
-            return lambda *operands: apply(*operands, state)
-
-        torch.library.register_autograd(self.op, padded_backward, setup_context=setup_context, lib=_library)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
-        apply = quick_apply(type(self.name.title().replace("_", ""), (Function,), methods))
-        return light
 
 
 def is_untracked(*tensors: Tensor) -> bool:
@@ -185,8 +117,8 @@ def multilinear(
     result's gradient and the other operands conjugated. `together(*rest)` may prepare all the gradients as
     one function of that gradient and all the operands, which has no derivative itself.
     """
-    operator = _Operator(schema, prepare, fake)
-    op, count, operands = operator.op, operator.tensors, operator.operands
+    operator = Operator(schema, prepare, fake)
+    count, operands = operator.tensors, operator.operands
 
     def backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
         if grad is None:
@@ -202,7 +134,7 @@ def multilinear(
     class Transformable(Function):
         @staticmethod
         def forward(*inputs: Any) -> Tensor:
-            return op(*inputs[:-1], *inputs[-1].values)
+            return operator.op(*inputs[:-1], *inputs[-1].values)
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -238,7 +170,7 @@ def affine(
     schema: str, prepare: Callable, fake: Callable, product: Callable, transposes: Sequence[Callable]
 ) -> Callable[..., Tensor]:
     """`product(a, b, *rest) + bias` in one kernel, for a `multilinear` product with these `transposes`."""
-    operator = _Operator(schema, prepare, fake)
+    operator = Operator(schema, prepare, fake)
 
     def backward(ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
         if grad is None:
@@ -255,18 +187,18 @@ def affine(
 
 def constant(schema: str, prepare: Callable, fake: Callable, vmap: Callable | None = None) -> Callable[..., Any]:
     """A primitive with no derivative. Callers detach its operands."""
-    operator = _Operator(schema, prepare, fake)
+    operator = Operator(schema, prepare, fake)
 
     def stop_gradients(ctx: Any, inputs: Any, output: Any) -> None:
         """From torch 2.14 on, a graph that `make_fx` recorded has lost its `detach` calls."""
         ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else [output]))
 
     if operator.operands:
-        torch.library.register_autograd(operator.op, lambda *_: (), setup_context=stop_gradients, lib=_library)
+        operator.register(torch.library.register_autograd, lambda *_: (), setup_context=stop_gradients)
     if vmap is not None:
         rule = _mapping(vmap, operator.operands)
-        torch.library.register_vmap(operator.op, lambda *inputs: rule(*_tuples(inputs)), lib=_library)
-    return operator.primitive(operator.op, lambda kernel, *_: (kernel, kernel))
+        operator.register(torch.library.register_vmap, lambda *inputs: rule(*tuples(inputs)))
+    return operator.primitive(lambda *arguments: operator.op(*arguments), lambda kernel, *_: (kernel, kernel))
 
 
 def fused(
@@ -276,7 +208,7 @@ def fused(
 
     The kernel returns the result, or the result and one more tensor for `backward(grad, outputs, needs, *arguments)`.
     """
-    operator, has_extra = _Operator(schema, prepare, fake), schema.endswith("-> (Tensor, Tensor)")
+    operator, has_extra = Operator(schema, prepare, fake), schema.endswith("-> (Tensor, Tensor)")
 
     def save(ctx: Any, operands: Sequence[Tensor], output: Any) -> None:
         ctx.save_for_backward(*operands, *(output if has_extra else [output]))
