@@ -54,6 +54,10 @@ class Plans(Keeper):
         """The entries grouped by id. Each slot reads the row with its entry's number."""
         return self.kept(_groups, key)
 
+    def counts(self, key: Key) -> Tensor:
+        """The number of entries with each id."""
+        return self.kept(_counts, key)
+
     def rows(self, row_key: Key, col_key: Key) -> Rows:
         """The entries as compressed rows."""
         return self.kept(_rows, row_key, col_key)
@@ -101,6 +105,12 @@ def _groups(plans: Plans, key: Key) -> Rows:
     rows = index_kernels(ids).group(ids, key[-1], is_sorted)
     rows.cols, rows.owners = rows.order, ids if is_sorted else None
     return rows
+
+
+def _counts(plans: Plans, key: Key) -> Tensor:
+    if plans.ordering(key) != UNSORTED:  # then grouping moves nothing
+        return plans.groups(key).lengths
+    return index_kernels(plans.coords).count_by_id(plans.ids(key), key[-1])
 
 
 def _rows(plans: Plans, row_key: Key, col_key: Key) -> Rows:

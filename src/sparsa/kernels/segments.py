@@ -72,8 +72,8 @@ def segment_sum(values: Tensor, coords: Tensor, key: Key) -> Run:
 
 def segment_count(coords: Tensor, key: Key) -> Run:
     """The number of entries in each group."""
-    lengths = plans_of(coords).groups(key).lengths
-    return lambda: lengths.to(torch.int64, copy=True)
+    counts = plans_of(coords).counts(key)
+    return lambda: counts.to(torch.int64, copy=True)
 
 
 def _may_be_full(plans: Plans, key: Key, full: int) -> bool:

@@ -2,7 +2,7 @@
 
 from sparsa.kernels.cpu.block_attention import block_attention, block_attention_backward, fuses_blocks
 from sparsa.kernels.cpu.blocks import block_sampled, block_spmm
-from sparsa.kernels.cpu.by_id import extreme_by_id, sum_by_id
+from sparsa.kernels.cpu.by_id import count_by_id, extreme_by_id, sum_by_id
 from sparsa.kernels.cpu.compressed import append_checked, copy_pointers
 from sparsa.kernels.cpu.coordinates import copy_checked, known_ordering, linear, ordering, unravel
 from sparsa.kernels.cpu.gradients import spmm_and_sampled

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count
-from sparsa.kernels.memory import allocator
+from sparsa.kernels.memory import allocator, index_dtype, zeros
 from sparsa.kernels.records import Launch
 
 
@@ -63,6 +63,20 @@ def sum_by_id(ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype) -> L
         add_parts(sums, out)
 
     return launch
+
+
+def _tally(_: int, nnz: int, ids: Any, out: Any) -> None:
+    for entry in range(nnz):
+        out[ids[entry]] += 1
+
+
+_tally_kernel = Kernel(_tally)
+
+
+def count_by_id(ids: Tensor, count: int) -> Tensor:
+    """How often each of `count` ids occurs."""
+    _tally_kernel(1, ids.shape[0], ids, out := zeros((count,), ids, index_dtype(ids.shape[0])))
+    return out
 
 
 class _Extremes(NamedTuple):

@@ -11,6 +11,7 @@ from sparsa.kernels.reference import (
     contiguous,
     copy_checked,
     copy_pointers,
+    count_by_id,
     count_nonzero,
     expand_ranges,
     extreme_by_id,

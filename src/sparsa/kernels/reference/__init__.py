@@ -18,6 +18,7 @@ from sparsa.kernels.reference.structure import (
     contiguous,
     copy_checked,
     copy_pointers,
+    count_by_id,
     count_nonzero,
     expand_ranges,
     fill_ranges,

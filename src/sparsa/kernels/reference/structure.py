@@ -88,6 +88,12 @@ def group(ids: Tensor, count: int, is_sorted: bool) -> Rows:
     return Rows(indptr.to(index_dtype(nnz)), order, None, nnz, nnz)
 
 
+def count_by_id(ids: Tensor, count: int) -> Tensor:
+    """How often each of `count` ids occurs. `bincount` would wait for the device."""
+    counts = ids.new_zeros(count, dtype=index_dtype(len(ids)))
+    return counts.index_add_(0, ids, counts.new_ones(()).expand(len(ids)))
+
+
 def _sort_keys(coords: Tensor, shape: Sequence[int]) -> Iterator[Tensor]:
     """Runs of dimensions that fit one integer, least significant first."""
     strides, span = [0] * len(shape), 1
