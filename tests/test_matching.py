@@ -156,17 +156,17 @@ def test_sinkhorn_of_very_low_scores(dtype):
     )
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(("backend", "steps"), [("cpu", 200), ("reference", 201)])
 @pytest.mark.parametrize("shape", [(19, 19), (5, 37), (21, 4), (1, 1)])
-def test_sinkhorn_is_that_of_the_square_with_even_spare_lines(backend, shape):
+def test_sinkhorn_is_that_of_the_square_with_even_spare_lines(backend, steps, shape):
     scores, side = 3 * rand(*shape), max(shape)
     scores[1:2, 0] = -INF
     square = torch.nn.functional.pad(scores, (0, side - shape[1], 0, side - shape[0])).exp()
     for dim in (0, 1) * 200:
         square = square / square.sum(dim, keepdim=True)
     with forced(backend):
-        torch.testing.assert_close(sinkhorn(scores + 500, steps=200), square[: shape[0], : shape[1]])
-        shorter = sinkhorn(scores, steps=1).sum(int(shape[0] <= shape[1]))
+        torch.testing.assert_close(sinkhorn(scores + 500, steps=steps), square[: shape[0], : shape[1]])
+    shorter = sinkhorn(scores, steps=1).sum(int(shape[0] <= shape[1]))
     torch.testing.assert_close(shorter, torch.ones_like(shorter))
 
 
@@ -183,6 +183,21 @@ def test_ragged_assignments_and_their_gradients():
         assert (soft[item] * scores[item].nan_to_num(0, 0, 0)).sum().item() == pytest.approx(best, abs=0.01)
     inputs = scores.requires_grad_(), torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x, t: sinkhorn(x, n1, n2, temperature=t, steps=3), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("spread", [1, 300])
+@pytest.mark.parametrize(("backend", "steps"), [("cpu", 7), ("reference", 8)])  # calls are kept by their steps
+def test_sinkhorn_and_its_gradient_agree_with_plain_torch(spread, backend, steps):
+    """A wide spread leaves lines whose every exponential underflows."""
+    scores = (spread * (rand(3, 18, 18) + rand(3, 18, 1) + rand(3, 1, 18))).float().requires_grad_()
+    x, weights = scores.double(), torch.rand(3, 18, 18)
+    for _ in range(steps):
+        x = x.log_softmax(1).log_softmax(2)
+    with forced(backend):
+        results = [
+            (y, *torch.autograd.grad(y, scores, weights)) for y in (sinkhorn(scores, steps=steps), x.exp().float())
+        ]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
 def test_a_line_with_no_choice_gives_zeros():

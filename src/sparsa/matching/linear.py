@@ -13,11 +13,18 @@ from sparsa.arguments import as_tensor
 from sparsa.entries import check_dense
 from sparsa.kernels.memory import accumulator, as_dtype
 from sparsa.matching.extents import Count, Extents, checked_steps, extents_of, filled, result_dtype
+from sparsa.ops.operands import cached_on_shapes
 from sparsa.primitives import bound
 from sparsa.primitives.matching import balance
 from sparsa.torch_internals import untraced, unwrapped
 
 Balancer = Callable[[Tensor], Tensor]
+
+
+@cached_on_shapes
+def _balance_in(steps: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """The primitive has no pattern to keep its prepared calls on."""
+    return bound(balance, steps)
 
 
 def even_balancer(extents: Extents, steps: int, like: Tensor) -> Balancer:
@@ -26,7 +33,7 @@ def even_balancer(extents: Extents, steps: int, like: Tensor) -> Balancer:
     Each row sums to 1, and the columns tend to equal sums.
     """
     padding, weights = extents.padding(like.device), like.new_ones(extents.shape[:2])
-    run = bound(balance, steps)
+    run = _balance_in(steps)
     return lambda logits: run(filled(logits, padding, -math.inf), weights).exp()
 
 
@@ -43,7 +50,7 @@ def _wide_balancer(extents: Extents, steps: int, like: Tensor) -> Balancer:
         logits = filled(logits, padding, -math.inf)
         # Level with the best score, the last row leaves the result the same when a constant is added to all scores.
         spare = torch.where(is_unused, -math.inf, logits.amax((1, 2), keepdim=True))
-        return balance(torch.cat([logits, spare], 1), weights, steps)[:, :-1].exp()
+        return _balance_in(steps)(torch.cat([logits, spare], 1), weights)[:, :-1].exp()
 
     return run
 
@@ -159,4 +166,4 @@ def hungarian(scores: Tensor, n1: Count | None = None, n2: Count | None = None) 
     out = np.zeros(array.shape, array.dtype)
     for item, (given, found) in enumerate(zip(array.reshape(extents.shape), out.reshape(extents.shape))):
         assign(given[: extents.rows[item], : extents.cols[item]], found, item)
-    return torch.from_numpy(out).to(scores.device, scores.dtype)
+    return torch.from_numpy(out).to(scores)

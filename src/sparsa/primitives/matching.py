@@ -1,6 +1,6 @@
 """What graph matching needs of the kernels: the pairs of two graphs' edges, and Sinkhorn's iteration."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.records import EdgePairs, Edges
 from sparsa.kernels.reference.matching import balanced
 from sparsa.primitives.indices import offsets_of
-from sparsa.primitives.wiring import fused
+from sparsa.primitives.wiring import constant, fused
 
 
 def pair_edges(first: Edges, second: Edges, items: int, has_node_scores: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -26,19 +26,11 @@ def pair_edges(first: Edges, second: Edges, items: int, has_node_scores: bool) -
     return indptr, cols, origins
 
 
-def _balance_gradient(
-    grad: Tensor, outputs: Sequence[Tensor], needs: Sequence[bool], _: Tensor, weights: Tensor, steps: int
-) -> list[Tensor | None]:
-    """Undo the steps one by one, so that no step's matrix need be kept."""
-    logits, shifts = outputs
-    of_cols, of_rows = shifts.split([logits.shape[2], logits.shape[1]], 2)
-    for step in reversed(range(steps)):
-        grad = torch.addcmul(grad, logits.exp(), grad.sum(2, keepdim=True), value=-1)
-        logits = logits + of_rows[:, step, :, None]
-        grad = torch.addcmul(grad, logits.exp().mul_(weights[..., None]), grad.sum(1, keepdim=True), value=-1)
-        logits = logits + of_cols[:, step, None]
-    return [grad, None]
-
+_balance_gradient = constant(
+    "balance_gradient(Tensor grad, Tensor logits, Tensor shifts, Tensor weights) -> Tensor",
+    kernels.balance_gradient,
+    lambda grad, *_: grad.new_empty(grad.shape),
+)
 
 # The weights are constants. See `reference.matching.balanced`.
 balance: Callable[..., Tensor] = fused(
@@ -46,5 +38,5 @@ balance: Callable[..., Tensor] = fused(
     kernels.balance,
     lambda logits, _, steps: (logits.new_empty(logits.shape), logits.new_empty(kernels.shifts_shape(logits, steps))),
     composite=lambda *arguments: balanced(*arguments)[0],
-    backward=_balance_gradient,
+    backward=lambda grad, outputs, needs, logits, weights, steps: [_balance_gradient(grad, *outputs, weights), None],
 )

@@ -58,3 +58,18 @@ def balance(shape: torch.Size, steps: int, dtype: torch.dtype) -> Launch:
             target.copy_(result)
 
     return launch
+
+
+def balance_gradient(shape: torch.Size, steps: int, dtype: torch.dtype) -> Launch:
+    """The gradient of `balanced`, from its results. It undoes the steps one by one, so that none need be kept."""
+
+    def launch(grad: Tensor, logits: Tensor, shifts: Tensor, weights: Tensor, out: Tensor) -> None:
+        of_cols, of_rows = shifts.split([shape[2], shape[1]], 2)
+        out.copy_(grad)
+        for step in reversed(range(steps)):
+            out.addcmul_(logits.exp(), out.sum(2, keepdim=True), value=-1)
+            logits = logits + of_rows[:, step, :, None]
+            out.addcmul_(logits.exp().mul_(weights[..., None]), out.sum(1, keepdim=True), value=-1)
+            logits += of_cols[:, step, None]
+
+    return launch
