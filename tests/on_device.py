@@ -184,3 +184,32 @@ def test_mixed_devices_are_refused():
     with checks.waits(DEVICE) as found:
         A.values[A.values > 0].sum().item()
     assert len(found) == 2
+
+
+def _chain(n):
+    return sparsa.diags([-1.0, 2.01, -1.0], [-1, 0, 1], (n, n)).double()
+
+
+@pytest.mark.parametrize(("method", "most_waits"), [("cg", 60), ("minres", 60), ("bicgstab", 60), ("gmres", 250)])
+def test_an_iterative_solve_seldom_waits(method, most_waits):
+    A, b = _chain(300), _on_device(300, 2)
+    moved = A.to(DEVICE)
+    sparsa.linalg.solve(moved, b, method=method, rtol=0.5)
+    with checks.waits(DEVICE) as found:
+        x = sparsa.linalg.solve(moved, b, method=method, rtol=1e-8)  # some 180 steps of CG
+    torch.testing.assert_close(A @ x.cpu(), b.cpu())
+    assert len(found) <= most_waits, "\n".join(found)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [20, 400])
+def test_eigenvalues_and_matrix_functions(size):
+    A, results = _chain(size).with_diagonal(torch.arange(2.0, size + 2).double().sqrt() + 1), []
+    for device in ("cpu", DEVICE):
+        B, b = A.detach().to(device).requires_grad_(), torch.ones(size, dtype=A.dtype).to(device)
+        (w, V), (U, S, _) = sparsa.linalg.eigh(B, 2), sparsa.linalg.svd(B[1:], 2)
+        top, x = sparsa.linalg.eigh(B, 2, largest=True)[0], sparsa.linalg.lstsq(B[1:], b[1:])
+        outs = [w, V.square(), U.square(), S, top, x, sparsa.linalg.expm_multiply(-B, b), sparsa.linalg.norm(B, 1)]
+        results.append([*outs, *torch.autograd.grad(sum(out.sin().sum() for out in outs), B.values)])
+    assert all(x.device == DEVICE for x in results[1])
+    torch.testing.assert_close([x.cpu() for x in results[1]], results[0], rtol=1e-5, atol=1e-5)

@@ -68,6 +68,23 @@ def products(folder):
         )
 
 
+def solves(folder):
+    torch.manual_seed(0)
+    for n in (23, 1):
+        S = sparsa.random((n, n), 0.2, dtype=torch.float64)
+        A = (S + S.T).with_diagonal(torch.rand(n).double() + 8)
+        for shape in ((n,), (n, 3)):
+            compare(lambda A, b: sparsa.linalg.solve(A, b, method="cg"), A, shape)
+    A = sparsa.diags([1j, 3.0, -1j], [-1, 0, 1], (9, 9))
+    b = shard(torch.ones(9))
+    x = sparsa.linalg.solve(shard(A), b, preconditioner=None)
+    torch.testing.assert_close(x.full_tensor(), torch.linalg.inv(dense(A)).sum(1))
+    sparsa.linalg.solve(shard(A), b, x0=x, rtol=1e-4, maxiter=0)
+    for matrix, cause in ((A.tril(), "not Hermitian"), (-A, "not positive definite")):
+        with pytest.raises(torch.linalg.LinAlgError, match=cause):
+            sparsa.linalg.solve(shard(matrix), b)
+
+
 def operands(folder):
     A, mesh = next(graphs()), init_device_mesh("cpu", (dist.get_world_size(),))
     x = torch.randn(30, 4, dtype=torch.float64, requires_grad=True)

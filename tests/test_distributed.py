@@ -30,7 +30,7 @@ def launch(checks, ranks, folder):
     return [process.returncode for process in processes], "\n".join(error[-2500:] for error in errors)
 
 
-COMMON = "products,values_are_never_stale,own_rows_of_any_count,bytes_received,disagreement"
+COMMON = "products,solves,values_are_never_stale,own_rows_of_any_count,bytes_received,disagreement"
 
 
 def test_two_ranks_agree_with_one_process(tmp_path):

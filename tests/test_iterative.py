@@ -7,8 +7,11 @@ from torch.linalg import LinAlgError
 import sparsa
 from sparsa.kernels.backends import forced
 from sparsa.linalg import solve
+from sparsa.linalg.krylov.operators import product_of
+from sparsa.linalg.shapes import as_systems
 
 METHODS = ["cg", "minres", "bicgstab", "gmres"]
+OTHER_DTYPES = torch.float32, torch.complex64, torch.complex128
 each_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -111,7 +114,7 @@ def test_a_singular_system_is_solved_only_if_it_is_consistent(method):
     for A in (L, 0 * L):
         with pytest.raises(LinAlgError, match="unconverged"):
             solve(A, b + 1, method=method)
-    with pytest.raises(LinAlgError, match="not finite"):
+    with pytest.raises(LinAlgError, match="infinity or NaN"):
         solve(L * torch.nan, b, method=method)
 
 
@@ -138,7 +141,7 @@ def test_matrices_with_no_diagonal(method):
 
 @pytest.mark.parametrize("method", METHODS[:3])
 def test_bits_do_not_depend_on_threads(method):
-    A, b, results, before = grid(110).with_diagonal(6.0), torch.randn(110**2).double(), [], torch.get_num_threads()
+    A, b, results, before = grid(190).with_diagonal(6.0), torch.randn(190**2).double(), [], torch.get_num_threads()
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
@@ -146,6 +149,17 @@ def test_bits_do_not_depend_on_threads(method):
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results) and residuals(A, results[0], b) < 1e-11
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, *(pytest.param(t, marks=pytest.mark.full) for t in OTHER_DTYPES)])
+def test_strips_multiply_as_compressed_rows_do(dtype):
+    """Items end inside slices, and the scattered entries leave some slices as rows."""
+    torch.manual_seed(0)
+    A = sparsa.stack([grid(31)[:, 5:], grid(31)[:, :-5] + sparsa.random((961, 956), nnz=400, dtype=torch.float64)])
+    systems = as_systems(A.with_values(torch.randn(A.nnz, dtype=dtype)), dtype)
+    for adjoint, D in ((False, systems.matrix.to_dense()), (True, systems.matrix.to_dense().mH)):
+        x = torch.randn(2, D.shape[2], 1, dtype=dtype)
+        torch.testing.assert_close(product_of(systems, adjoint)(x), D @ x)
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ from sparsa.linalg.krylov import gmres as gmres_cycle
 from sparsa.linalg.krylov import minres as minres_cycle
 from sparsa.linalg.krylov.convergence import Failure, converge, tolerance_for
 from sparsa.linalg.krylov.cycles import Cycle, Operator
-from sparsa.linalg.krylov.operators import absolute_sums, product_of, weights_of
+from sparsa.linalg.krylov.operators import product_of, weights_of
 from sparsa.linalg.systems import Options, Solver, Systems
 
 
@@ -43,8 +43,7 @@ class _Iteration(NamedTuple):
         return converge(method.cycle, operator, b, tolerance, self._error, x0)
 
     def _error(self, failure: Failure) -> Exception:
-        if not absolute_sums(self.systems)[failure.item].isfinite().all():
-            return self.systems.error(failure.item, "has a value that is not finite")
+        self.systems.require_finite()
         return self.systems.error(failure.item, failure.cause(self.method.name, self.method.when_stuck))
 
 

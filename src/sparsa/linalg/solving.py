@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sparsa.entries import Sharded
 from sparsa.kernels.memory import as_dtype
 from sparsa.linalg.gradient import Inverse
 from sparsa.linalg.methods import METHODS
@@ -74,6 +75,10 @@ def solve(
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
     options = checked_options(rtol, maxiter, preconditioner)
+    if isinstance(A, Sharded):
+        from sparsa.linalg.sharded import solve_sharded  # DTensor is slow to import
+
+        return solve_sharded(A, b, method, x0, options)
     check_square(A, "solve")
     return _solved(A, b, functools.partial(METHODS[method], options=options), x0)
 

@@ -3,16 +3,15 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import cast
+from typing import Protocol, cast
 
-import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import backend_name, product_kernels
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.forks import no_fork
-from sparsa.kernels.memory import empty
-from sparsa.kernels.records import Sizes, Types
+from sparsa.kernels.memory import empty, packed
+from sparsa.kernels.records import Launch, Sizes, Types
 from sparsa.kernels.recurrences.state import Map, State, Step, Variables
 
 Total = Callable[[Tensor], Tensor]  # adds up the parts of a sum that several processes hold
@@ -43,16 +42,23 @@ class _Eager:
         self._holder(name)[name] = value
 
 
+class _Tuned(Protocol):
+    """What `kernels.cpu.recurrences` offers."""
+
+    def bind(self, step: Step, variables: Variables, /) -> Callable[[int], None]: ...
+    def strip_product(self, rows: Rows, values: Tensor, /) -> Launch | None: ...
+
+
 @functools.cache
-def _cpu_binder() -> Callable[[Step, Variables], Callable[[int], None]]:
+def _cpu() -> _Tuned:
     with no_fork:
-        return importlib.import_module("sparsa.kernels.cpu.recurrences").bind
+        return importlib.import_module("sparsa.kernels.cpu.recurrences")
 
 
 def repeating(step: Step, variables: Variables, total: Total | None = None) -> Callable[[int], None]:
     """A function that takes `step` so many times."""
     if total is None and backend_name(next(iter(variables.vectors.values()))) == "cpu":
-        return _cpu_binder()(step, variables)
+        return _cpu().bind(step, variables)
     state = cast(State, _Eager(variables, total))
 
     def repeat(times: int) -> None:
@@ -62,21 +68,27 @@ def repeating(step: Step, variables: Variables, total: Total | None = None) -> C
     return repeat
 
 
-def product_map(rows: Rows, values: Tensor, items: int) -> Map:
-    """The product with a matrix that has `items` blocks on its diagonal, as compressed `rows` and their `values`."""
+def product_map(rows: Rows, values: Tensor, items: int, is_repeated: bool) -> Map:
+    """The product with a coalesced matrix that has `items` blocks on its diagonal, as `rows` and their `values`.
+
+    If it `is_repeated`, the values may be copied into a quicker layout, and vectors must be finite.
+    """
     dtype, height = values.dtype, rows.count // items
 
     @functools.cache
-    def launch(columns: int) -> Callable[..., None]:
-        return product_kernels(values).spmm(rows, Sizes(columns), Types(dtype, dtype, dtype))
+    def launch(columns: int) -> Launch:
+        if not rows.nnz:
+            return lambda x, out: out.zero_()
+        strips = is_repeated and columns == 1 and backend_name(values) == "cpu" and _cpu().strip_product(rows, values)
+        return strips or functools.partial(
+            product_kernels(values).spmm(rows, Sizes(columns), Types(dtype, dtype, dtype)), values
+        )
 
     def product(x: Tensor, out: Tensor | None = None) -> Tensor:
         columns = x.shape[2]
         if out is None:
-            x, out = x.resolve_conj().contiguous(), empty((items, height, columns), x)
-        if not rows.nnz:
-            return out.zero_()
-        launch(columns)(values, x, out)
+            x, out = packed(x), empty((items, height, columns), x)
+        launch(columns)(x, out)
         return out
 
     return product
@@ -84,8 +96,7 @@ def product_map(rows: Rows, values: Tensor, items: int) -> Map:
 
 def sums_of_squares(x: Tensor, total: Total | None = None) -> Tensor:
     """`dot(x, x)`, which is real."""
-    real = torch.empty(0, dtype=x.dtype.to_real(), device=x.device)
-    variables = Variables({"x": x.resolve_conj().contiguous()}, {"sums": real.new_zeros(len(x), 1, x.shape[2])}, {})
+    variables = Variables({"x": packed(x)}, {"sums": x.real.new_zeros(len(x), 1, x.shape[2])}, {})
     repeating(_square, variables, total)(1)
     return variables.scalars["sums"]
 

@@ -8,20 +8,20 @@ from sparsa.linalg.systems import Systems
 from sparsa.primitives.recurrences import Map, product_map
 
 
-def product_of(systems: Systems, adjoint: bool = False) -> Map:
+def product_of(systems: Systems, adjoint: bool = False, is_repeated: bool = True) -> Map:
     """`A @ x` or `A.mH @ x`, for plain tensors. The matrices need not be square."""
     pattern = systems.pattern
     *batch, row, col = range(pattern.sparse_dim)
     keys = pattern.key([*batch, row]), pattern.key([*batch, col])
     values = packed(systems.values.conj() if adjoint else systems.values)
-    return product_map(pattern.plans.rows(*(keys[::-1] if adjoint else keys)), values, systems.items)
+    return product_map(pattern.plans.rows(*(keys[::-1] if adjoint else keys)), values, systems.items, is_repeated)
 
 
 def absolute_sums(systems: Systems, adjoint: bool = False) -> Tensor:
     """The sum of the magnitudes in each row, or each column, as `(items, count, 1)`."""
     sizes = systems.values.abs()
     ones = sizes.new_ones(systems.items, systems.pattern.grid[-2 if adjoint else -1], 1)
-    return product_of(systems._replace(values=sizes), adjoint)(ones)
+    return product_of(systems._replace(values=sizes), adjoint, is_repeated=False)(ones)
 
 
 def diagonal_of(systems: Systems) -> Tensor:

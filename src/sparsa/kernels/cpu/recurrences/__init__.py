@@ -18,12 +18,16 @@ from torch import Tensor
 from sparsa.kernels.cpu import native
 from sparsa.kernels.cpu.pointers import I64
 from sparsa.kernels.cpu.recurrences.loops import Header, Layout, module_of
+from sparsa.kernels.cpu.recurrences.strips import strip_product
 from sparsa.kernels.cpu.runtime import Kernel, words
 from sparsa.kernels.cpu.tiles import lanes_of
 from sparsa.kernels.recurrences.recording import Call, Stage, Variable, recorded
 from sparsa.kernels.recurrences.state import Map, Step, Variables
 
-_CHUNK = 4096  # numbers of a vector in a task; the few vectors of a stage make it worth a thread
+__all__ = ["bind", "strip_product"]
+
+_CHUNK = 8192  # numbers of a vector in a task
+_FEWEST_SHARED = 1 << 15  # numbers; shorter vectors are done before another core has fetched its part
 _STEPS_KEPT = 128
 _Pass = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
@@ -68,25 +72,23 @@ def _compiled(step: Step, variables: tuple[Variable, ...], layout: Layout) -> li
     ]
 
 
-def _launches(code: _Code, shape: torch.Size, tensors: list[Tensor]) -> list[Callable[[], object]]:
+def _launches(code: _Code, shape: torch.Size, tensors: list[Tensor]) -> tuple[list[Callable[[], object]], object]:
+    """The calls that run a stage, and the memory that they point to."""
     (items, rows, columns), stage = shape, code.stage
     each = _CHUNK if columns == 1 else max(_CHUNK // columns, 64)
     chunks = 0 if stage.space is None else -(-rows // each)
     partials = torch.empty(2 * len(stage.dots) * items * chunks * columns, dtype=torch.float64, device="cpu")
     header = Header(items, rows, columns, chunks, each, max(_CHUNK // max(rows * columns, 1), 1), partials.data_ptr())
     block = torch.frombuffer(words([*header, *map(Tensor.data_ptr, tensors)]), dtype=torch.int64)
-    block.alive = code, partials, tensors  # type: ignore[attr-defined]
-    here, tasks = partial(_in_this_thread, block), -(-items // header.items_each) * chunks
-    launches = (
-        [here(code.vectors)] * tasks if tasks < 2 else [partial(_kernel.bind(tasks, code.vectors, block.dtype), block)]
-    )
-    return launches + [here(code.scalars)] * bool(stage.scalars)
-
-
-def _in_this_thread(block: Tensor, function: int) -> Callable[[], object]:
-    launch = partial(_Pass(function), block.data_ptr(), 0)
-    launch.alive = block  # type: ignore[attr-defined]
-    return launch
+    tasks, address = -(-items // header.items_each) * chunks, block.data_ptr()
+    launches: list[Callable[[], object]]
+    if items * rows * columns < _FEWEST_SHARED or not tasks:
+        launches = [partial(_Pass(code.vectors), address, task) for task in range(tasks)]
+    else:
+        launches = [partial(_kernel.bind(tasks, code.vectors, block.dtype), block)]
+    if stage.scalars:
+        launches.append(partial(_Pass(code.scalars), address, 0))
+    return launches, (block, partials)
 
 
 def bind(step: Step, variables: Variables) -> Callable[[int], None]:
@@ -105,13 +107,16 @@ def bind(step: Step, variables: Variables) -> Callable[[int], None]:
         assert x.shape[2] == (1 if name in diagonals else columns) and not (x.is_conj() or x.is_neg()), name
     lanes = lanes_of(dtype) if columns == 1 else min(lanes_of(dtype), 1 << (columns - 1).bit_length())
     launches: list[Callable[[], object]] = []
-    for part in _compiled(step, described, Layout(dtype == torch.float64, lanes, columns == 1)):
+    program = _compiled(step, described, Layout(dtype == torch.float64, lanes, columns == 1))
+    memory: list[object] = [program, tensors]
+    for part in program:
         if isinstance(part, Call):
             launches.append(partial(calls[part.map], vectors[part.source], vectors[part.target]))
         else:
-            launches += _launches(part, shapes[part.stage.space or 0], list(tensors.values()))
+            more, held = _launches(part, shapes[part.stage.space or 0], list(tensors.values()))
+            launches, memory = launches + more, [*memory, held]
 
-    def repeat(times: int) -> None:
+    def repeat(times: int, alive: object = memory) -> None:
         for launch in launches * times:
             launch()
 

@@ -1,0 +1,80 @@
+"""One matrix and its mass matrix: their products, their shifts, and the test of an answer."""
+
+import contextlib
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sparsa.entries import wrap
+from sparsa.errors import ResultTooLargeError
+from sparsa.linalg.cholesky import cholesky_factors, operation_count
+from sparsa.linalg.eigen.subspaces import Linear, identity, on_one_item
+from sparsa.linalg.krylov.operators import absolute_sums, diagonal_of, product_of
+from sparsa.linalg.systems import Systems
+from sparsa.ops.shape.triangles import diagonal_pattern
+from sparsa.primitives.recurrences import Map, sums_of_squares
+
+# Multiply-adds of a factorization for each stored entry. Products alone take about as long as this many.
+_AFFORDABLE = 5e4
+
+
+def inverse_of(systems: Systems) -> Map | None:
+    """The product with the inverse, or `None` unless the matrices are positive definite."""
+    try:
+        factors = cholesky_factors(systems)
+    except torch.linalg.LinAlgError:
+        return None
+
+    def inverse(x: Tensor, out: Tensor | None = None) -> Tensor:
+        y = factors.substitute(x.resolve_conj().contiguous())
+        return y if out is None else out.copy_(y)
+
+    return inverse
+
+
+def is_affordable(systems: Systems) -> bool:
+    """Whether to factor matrices of this pattern. That is done only on the CPU."""
+    with contextlib.suppress(ResultTooLargeError):
+        return systems.values.is_cpu and operation_count(systems) * systems.items <= _AFFORDABLE * systems.pattern.nnz
+    return False
+
+
+def shifted(A: Systems, M: Systems | None, shifts: Tensor) -> Systems:
+    """`A - shifts * M`, with a shift for each item."""
+    if M is None:
+        pattern = diagonal_pattern(A.pattern.grid, A.values)
+        mass = wrap(pattern, shifts.to(A.values.dtype).reshape(-1, 1).expand(-1, A.size).flatten())
+    else:
+        mass = M.matrix * shifts.reshape(*A.pattern.grid[:-2], 1, 1)
+    difference = (A.matrix - mass).coalesce()
+    return Systems(difference.pattern, difference.values)
+
+
+class Problem:
+    """`A x = λ M x`, where both are single Hermitian matrices, to a relative `tolerance`."""
+
+    def __init__(self, A: Systems, M: Systems | None, tolerance: float) -> None:
+        self.A, self.M, self.tolerance, self.like = A, M, tolerance, A.values
+        self.matrix = on_one_item(product_of(A))
+        self.mass: Linear = identity if M is None else on_one_item(product_of(M))
+
+    def shifted(self, shift: float) -> Systems:
+        return shifted(self.A, self.M, self.like.real.new_tensor(shift))
+
+    @cached_property
+    def quotients(self) -> Tensor:
+        """The Rayleigh quotient of each unit vector. None is below the lowest eigenvalue."""
+        return diagonal_of(self.A).real.flatten() / (1 if self.M is None else diagonal_of(self.M).real.flatten())
+
+    @cached_property
+    def _norms(self) -> tuple[Tensor, Tensor | int]:
+        return absolute_sums(self.A).max(), 1 if self.M is None else absolute_sums(self.M).max()
+
+    def residuals(self, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`A x - λ M x` for each pair; its norm over that of `M x`; and `‖A‖ + |λ| ‖M‖` in the same units."""
+        weighted = self.mass(vectors)
+        residuals = torch.addcmul(self.matrix(vectors), weighted, values, value=-1)
+        of_residuals, of_vectors = (sums_of_squares(x[None]).flatten().sqrt() for x in (residuals, vectors))
+        units = of_vectors if self.M is None else sums_of_squares(weighted[None]).flatten().sqrt()
+        return residuals, of_residuals / units, (self._norms[0] + values.abs() * self._norms[1]) * of_vectors / units

@@ -1,0 +1,44 @@
+"""Batches of matrices of any shape, as `lstsq`, `svd` and `eigh` prepare them."""
+
+import torch
+from torch import Tensor
+
+from sparsa.entries import check_matrix, check_sparse
+from sparsa.linalg.shapes import as_systems, working_dtype
+from sparsa.linalg.systems import Systems
+from sparsa.ops.multiply.products import refuse_hybrid
+from sparsa.tensor import SparseTensor
+from sparsa.torch_internals import require_data
+
+_HAS_FLOAT64 = ("cpu", "cuda")
+
+
+def check_matrices(A: SparseTensor, name: str) -> None:
+    """Refuse anything but a batch of sparse matrices."""
+    check_sparse(A)
+    check_matrix(A, name)
+    require_data(A.values)
+    refuse_hybrid(name, "A.with_values(A.values.movedim(-1, 0), batch_dim=1), which makes the channels a batch", A)
+
+
+def scaled(A: SparseTensor, dtype: torch.dtype, name: str) -> tuple[Systems, Tensor]:
+    """`A` over a power of two near each item's largest entry, and those powers as `(items, 1)`.
+
+    It is in double precision where the device has that, as these methods square what they work on.
+    """
+    dtype = working_dtype(dtype, name)
+    systems = as_systems(A, torch.promote_types(dtype, torch.float64) if A.device.type in _HAS_FLOAT64 else dtype)
+    largest = systems.matrix.detach().abs().reduce("max", (-2, -1))
+    scales = largest.where((largest > 0) & largest.isfinite(), 1).log2().floor().exp2()
+    return systems._replace(values=(systems.matrix / scales[..., None, None]).values), scales.reshape(-1, 1)
+
+
+def times(systems: Systems, x: Tensor, adjoint: bool = False) -> Tensor:
+    """`A @ x` or `A.mH @ x` for `x` of `(items, rows, columns)`, differentiably."""
+    A = systems.matrix.mH if adjoint else systems.matrix
+    return (A @ x.reshape(*A.shape[:-2], *x.shape[1:])).reshape(len(x), A.shape[-2], x.shape[2])
+
+
+def dense_items(systems: Systems) -> Tensor:
+    """`(items, rows, columns)`."""
+    return systems.matrix.to_dense().reshape(systems.items, *systems.pattern.grid[-2:])
