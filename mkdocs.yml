@@ -8,6 +8,8 @@ nav:
   - Graphs: graphs.md
   - Modules: modules.md
   - Pruned models: pruning.md
+  - Iterative solves: iterative.md
+  - Eigenvalues: eigenvalues.md
   - Graph matching: matching.md
   - Files: files.md
   - GPUs: gpu.md

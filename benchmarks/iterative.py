@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import scipy.io
@@ -68,6 +69,24 @@ def _vector(size: int, dtype: type = float) -> np.ndarray:
     return np.random.default_rng(inputs.SEED).standard_normal(size).astype(dtype)
 
 
+@functools.cache
+def _pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(internal_api="openblas")
+
+
+def _contest(label: str, ours: Callable, peers: dict[str, Callable], **options: Any) -> Contest:
+    """SciPy's BLAS has threads of its own, which help or hinder by the case, so each peer also runs on one."""
+
+    def alone(call: Callable) -> Any:
+        with _pools().limit(limits=1):
+            return call()
+
+    on_one = {f"{name}, 1 BLAS thread": functools.partial(alone, call) for name, call in peers.items()}
+    return Contest(label, ours, peers | on_one, **options)
+
+
 def _solves(method: str, builders: Matrices, device: str, **options: float) -> Iterator[Contest]:
     """Both sides stop at the same residual, with Jacobi. Solutions then differ, so their products are compared."""
     for name, matrix, A in _cases(builders, device):
@@ -81,7 +100,7 @@ def _solves(method: str, builders: Matrices, device: str, **options: float) -> I
             assert not unconverged
             return x
 
-        yield Contest(
+        yield _contest(
             name,
             lambda A: sparsa.linalg.solve(A, on_device, method=method, rtol=RTOL),
             {"SciPy": theirs},
@@ -126,7 +145,7 @@ def _smallest(builders: Matrices, device: str) -> Iterator[Contest]:
         return None if (adjacency := build()) is None else csr_array(laplacian(adjacency))
 
     for name, matrix, L in _cases({name: functools.partial(of, build) for name, build in builders.items()}, device):
-        yield Contest(
+        yield _contest(
             name,
             lambda L: sparsa.linalg.eigh(L, PAIRS)[0],
             {"SciPy, ARPACK": lambda: _shift_and_invert(matrix)},
@@ -151,7 +170,7 @@ def smallest_eigenvalues_of_large(device: str) -> Iterator[Contest]:
 def largest_eigenvalues(device: str) -> Iterator[Contest]:
     for name, matrix, A in _cases(_named(graph, "cora pubmed github") | _grids(lattice, (50, 2)), device):
         peers = {"SciPy, ARPACK": lambda: np.sort(peer.eigsh(matrix, PAIRS, which="LA", tol=1e-10)[0])}
-        yield Contest(name, lambda: sparsa.linalg.eigh(A, PAIRS, largest=True)[0], peers)
+        yield _contest(name, lambda: sparsa.linalg.eigh(A, PAIRS, largest=True)[0], peers)
 
 
 @row("The largest singular values", covers="linalg.svd")
@@ -162,7 +181,7 @@ def singular_values(device: str) -> Iterator[Contest]:
             f"SciPy, {solver}": lambda solver=solver: -np.sort(-peer.svds(matrix, 16, tol=1e-5, solver=solver)[1])
             for solver in ("arpack", "propack")  # both square the tolerance
         }
-        yield Contest(name, lambda: sparsa.linalg.svd(A, 16)[1], peers)
+        yield _contest(name, lambda: sparsa.linalg.svd(A, 16)[1], peers)
 
 
 @row("Least squares", covers="linalg.lstsq")
@@ -175,7 +194,7 @@ def least_squares(device: str) -> Iterator[Contest]:
             "SciPy, lsqr": lambda: peer.lsqr(matrix, b, iter_lim=20_000, **tight)[0],
             "SciPy, lsmr": lambda: peer.lsmr(matrix, b, maxiter=20_000, **tight)[0],
         }
-        yield Contest(name, lambda: sparsa.linalg.lstsq(A, on_device), peers)
+        yield _contest(name, lambda: sparsa.linalg.lstsq(A, on_device), peers)
 
 
 @row("The exponential times vectors", covers="linalg.expm_multiply")
@@ -185,7 +204,7 @@ def exponential(device: str) -> Iterator[Contest]:
         for columns in (1, 8):
             b = _vector(len(A) * columns).reshape(-1, columns)
             on_device, peers = torch.from_numpy(b).to(device), {"SciPy": lambda: peer.expm_multiply(matrix, b)}
-            yield Contest(f"{name} × {columns}", lambda: sparsa.linalg.expm_multiply(A, on_device), peers)
+            yield _contest(f"{name} × {columns}", lambda: sparsa.linalg.expm_multiply(A, on_device), peers)
 
 
 @row("Norms and the trace", covers="linalg.norm linalg.trace")

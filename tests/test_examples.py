@@ -28,6 +28,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
         ("graph_matching.py --nodes 40 --train 3", 0.9),
         ("lightgcn.py --epochs 15", 0.25),
         ("pruned_linear.py --steps 15 --block 16", 40),
+        ("spectral_clustering.py", 80),
         ("tensor_factorization.py --sweeps 10", 0.9),
     ],
 )
