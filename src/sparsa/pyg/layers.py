@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import MessagePassing, SAGEConv
 
 from sparsa.pyg.calls import Call
 from sparsa.pyg.fusing import fused_aggregation, run_fused
 from sparsa.pyg.preparation import Preparation, is_large_graph
 from sparsa.pyg.reports import LayerReport, Outcome, Report
+from sparsa.pyg.sage import sage_forward
 from sparsa.pyg.softmax import calls_softmax, with_fused_softmax
 from sparsa.torch_internals import untraced
 from sparsa.torch_internals.stand_ins import graph_may_break
@@ -54,6 +55,14 @@ def _aggregate(
 ) -> Tensor:
     out = None if torch.compiler.is_compiling() else fused_aggregation(layer.aggr_module, inputs, index, dim_size)
     return MessagePassing.aggregate(layer, inputs, index, ptr, dim_size) if out is None else out
+
+
+@functools.wraps(SAGEConv.forward)
+def _sage(layer: SAGEConv, x: Any, edge_index: Any, size: Any = None) -> Tensor:
+    if (out := sage_forward(layer, x, edge_index, size)) is None:
+        return SAGEConv.forward(layer, x, edge_index, size)
+    vars(layer).setdefault(_OUTCOME, Outcome()).add(True)
+    return out
 
 
 @untraced
@@ -105,6 +114,8 @@ def _accelerated_class(plain: Any) -> type[MessagePassing]:
 
     if plain.aggregate is MessagePassing.aggregate:
         Accelerated.aggregate = _aggregate
+    if plain is SAGEConv:
+        Accelerated.forward = _sage
     for name in ("message", "edge_update"):
         if calls_softmax(method := inspect.getattr_static(plain, name)):
             setattr(Accelerated, name, with_fused_softmax(method))
