@@ -72,7 +72,8 @@ class SparseParameter(torch.nn.Module):
 
     def _current(self) -> Signed:
         """The pattern that the checksum names. It is read only after a write, as reading waits for the device."""
-        signs, seen = member(self, "checksum"), self._seen
+        signs: Tensor = member(self, "checksum")
+        seen = self._seen
         if seen is None or seen[0]() is not signs or seen[1] != version_of(signs):
             if is_plain(torch.func.debug_unwrap(signs)) and not signs.is_meta:
                 self._signed = self._own.or_named_by(signs).to(self.values.device)
