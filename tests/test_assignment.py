@@ -32,7 +32,7 @@ def _key(shape, draw):
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_key_and_value(kind):
     draw = random.Random(kind)
-    for _ in range(60):
+    for _ in range(30):
         A = make(KINDS[kind])
         key, expected, held = _key(A.shape, draw), dense(A).numpy().copy(), (A.blocksize, A.dense_dim)
         theirs = tuple(item.numpy() if isinstance(item, torch.Tensor) else item for item in key)

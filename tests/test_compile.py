@@ -28,7 +28,8 @@ def test_every_operation(name, kind):
 
 
 WHOLE = """matmul matvec rmatmul matmul_broadcast sddmm softmax attention outer_sum spmm_mean spmm_amax scale_rows
-    scale sum_first mean amax mT tanh add_itself sub_dense to_dense dot_general linear bspmm bsddmm extract""".split()
+    scale sum_first mean amax mT tanh add_itself sub_dense to_dense dot_general linear bspmm bsddmm extract
+    var log_softmax""".split()
 
 
 @pytest.mark.parametrize("name", WHOLE)

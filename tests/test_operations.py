@@ -29,7 +29,7 @@ def test_gradcheck(name, kind):
         assert torch.autograd.gradcheck(case.run, inputs, fast_mode=True, check_forward_ad=True)
         assert torch.autograd.gradgradcheck(case.run, inputs, fast_mode=True)
     else:
-        assert not case.run(*inputs).any()
+        assert torch.equal(case.run(*inputs), case.oracle(*inputs))
 
 
 @pytest.mark.parametrize(("name", "kind"), HARD_CASES)

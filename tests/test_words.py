@@ -46,6 +46,12 @@ def test_reductions_have_torchs_ties_and_nan(dtype):
         torch.testing.assert_close(torch.nonzero(S, as_tuple=True), dense(S).nonzero(as_tuple=True))
 
 
+@pytest.mark.parametrize("winners", [[5000], [1500, 1600, 3000, 5000]])
+def test_argmax_of_many_entries(winners):
+    x = torch.rand(5010).index_fill(0, torch.tensor(winners), 2)
+    assert sparsa.from_dense(x).argmax() == sparsa.from_dense(-x).argmin() == winners[0]
+
+
 def test_the_first_of_a_tie_takes_the_gradient_of_max():
     S = sparsa.from_coo([[0, 0, 1, 2], [2, 1, 1, 0]], [2.0, 2, 0, 0], (3, 3)).requires_grad_()
     assert torch.autograd.grad(S.max(1).values.sum(), S.values)[0].tolist() == [0, 1, 0, 1]
@@ -125,6 +131,7 @@ def test_is_symmetric():
     one_sided_zero = sparsa.from_coo([[0, 1, 0], [1, 1, 1]], [1.0, 2, -1])
     assert one_sided_zero.is_symmetric() and (A + A.T).with_blocksize((1, 2)).is_symmetric()
     assert not (A.is_symmetric() or A[:1].is_symmetric() or sparsa.stack([A + A.T, A]).is_symmetric())
+    assert not matrix([[0, 1, 0], [0, 0, 1], [1, 0, 0]]).is_symmetric() and not (A + 2 * A.T).is_symmetric()
     assert A.is_symmetric(atol=2) and not (A * 1j + A.T * -1j).is_symmetric()
 
 
@@ -133,7 +140,7 @@ def _forms(x):
 
 
 @pytest.mark.parametrize("function", [operator.and_, operator.or_, operator.xor, torch.logical_xor])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bool, pytest.param(torch.int32, marks=pytest.mark.full)], ids=str)
 def test_logic(function, dtype):
     S = make(KINDS["repeats"], dtype)
     for shape in ((4, 6), (2, 1, 6)):

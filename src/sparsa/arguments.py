@@ -102,7 +102,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
     try:
         if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
             data = np.stack(data)
-        if isinstance(data, np.ndarray):  # torch takes neither negative strides nor read-only memory
+        if isinstance(data, np.ndarray) and not (data.flags.carray and data.dtype.isnative):
+            # Torch takes neither negative strides nor read-only memory.
             compact = np.require(unexpanded(np.asarray(data)), data.dtype.newbyteorder("="), ["C", "W"])
             return torch.as_tensor(compact).expand(data.shape)
         return torch.as_tensor(data)

@@ -196,7 +196,7 @@ class SparseTensor(Entries):
 
     __radd__, __rsub__ = _operator(binary.add, reflected=True), _operator(binary.sub, reflected=True)
 
-    def __rmatmul__(self, other: Tensor | ndarray) -> Tensor:
+    def __rmatmul__(self, other: Tensor) -> Tensor:
         return products.matmul(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     @property
@@ -211,8 +211,8 @@ class SparseTensor(Entries):
 
     @property
     def mH(self) -> SparseTensor:
-        """The conjugate of `T`."""
-        return _each["conj"](dimensions.matrix_transpose(self))
+        """The conjugate of `T`. Complex values are copied once, where a lazy conjugate would be for each product."""
+        return dimensions.matrix_transpose(_each["conj_physical"](self) if self.dtype.is_complex else self)
 
     @property
     def real(self) -> SparseTensor:

@@ -59,7 +59,7 @@ def _as_diagonals(diagonals: Sequence[Any], dtype: torch.dtype | None, device: A
     if device is None:
         device = next((x.device for x in found if not x.is_cpu), found[0].device)
     found = [
-        torch.tensor(given, dtype=dtype, device=device) if plain else x.to(device, dtype)
+        (torch.tensor(given, dtype=dtype) if plain else x).to(device, dtype, non_blocking=plain)
         for given, x, plain in zip(diagonals, found, is_plain)
     ]
     check_dense(found[0], "a diagonal")

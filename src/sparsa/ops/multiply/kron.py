@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,19 +10,18 @@ from torch import Tensor
 
 from sparsa.arguments import as_shape, broadcast
 from sparsa.entries import check_matrix, check_sparse, wrap
-from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.memory import empty, index_dtype, require_room
 from sparsa.kernels.plans import plans_of, take
 from sparsa.ops.arithmetic.binary import add
 from sparsa.ops.convert.storage import coalesce, unblocked
 from sparsa.ops.mapping import broadcasting
 from sparsa.ops.operands import promoted
 from sparsa.ops.operation import operation
-from sparsa.ops.shape.dimensions import expand, with_shapes
-from sparsa.ops.shape.triangles import diagonal_pattern
+from sparsa.ops.shape.dimensions import expand
 from sparsa.ops.structure import occupied
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
-from sparsa.primitives.indices import IndexMap, expand_ranges, index_map, numbered
+from sparsa.primitives.indices import IndexMap, arange, expand_ranges, index_map, numbered, unravel
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
@@ -82,12 +82,33 @@ def kron(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     return wrap(pattern, gather(a, *from_a) * gather(b, *from_b))
 
 
-def _identity_like(A: SparseTensor) -> SparseTensor:
-    check_matrix(A, "kronsum")
-    rows, cols = A.pattern.shape[-2:]
-    if rows != cols:
-        raise ValueError(f"kronsum needs square matrices, not shape {tuple(A.shape)}")
-    return wrap(diagonal_pattern((rows, cols), A.values), torch.ones(rows, dtype=A.dtype, device=A.device))
+def _beside_identity(pattern: Pattern, size: int, is_inner: bool) -> tuple[Pattern, IndexMap]:
+    """The pattern of `kron(eye(size), A)` if `is_inner`, or else of `kron(A, eye(size))`; and its entries in `A`."""
+    *batch, rows, _ = pattern.grid
+    grid = as_shape((*batch, rows * size, rows * size))
+    if not pattern.nnz * size:
+        return trusted_pattern(pattern.raw_coords[:, :0], grid, increasing=True), index_map(
+            arange(0, pattern.raw_coords), pattern.nnz
+        )
+    require_room(f"the rows of a Kronecker sum of shape {grid}", 24 * math.prod(grid[:-1]), pattern.device)
+    groups, wide = pattern.plans.groups(pattern.key(range(len(grid) - 1))), index_dtype(max(grid))
+    own, other = ((-1, 1, rows), (size, 1)) if is_inner else ((-1, rows, 1), (1, size))
+    copies = arange(size, groups.indptr).to(wide).view(other) * (rows if is_inner else 1)
+    by_row = torch.broadcast_tensors(groups.indptr[:-1].view(own), groups.lengths.view(own), copies)
+    starts, lengths, shifts = (x.flatten() for x in by_row)
+    owners, entries = expand_ranges(starts, lengths)
+    coords = empty((len(grid), len(entries)), entries, wide)
+    unravel(owners, grid[:-1], coords[:-1])
+    cols = pattern.columns([-1])[0].to(wide) * (1 if is_inner else size)
+    torch.add(take(cols, entries), take(shifts, owners), out=coords[-1])
+    return trusted_pattern(coords, grid, increasing=True), index_map(entries, pattern.nnz)
+
+
+def _term(A: SparseTensor, other: SparseTensor, is_inner: bool) -> SparseTensor:
+    """One of the two terms of a Kronecker sum, with as many dense dimensions as the other."""
+    A = coalesce(unblocked(A))
+    pattern, entries = A.pattern.derive(_beside_identity, other.pattern.shape[-1], is_inner)
+    return wrap(pattern, gather(A.values, *entries)[(slice(None),) + (None,) * (other.dense_dim - A.dense_dim)])
 
 
 @operation(broadcasting(2, 2))
@@ -104,8 +125,10 @@ def kronsum(A: SparseTensor, B: SparseTensor) -> SparseTensor:
         [11.0, 12.0, 21.0, 22.0]
     """
     check_sparse(A, B)
-    dense = broadcast(A.dense_shape, B.dense_shape)
-    A, B = (
-        with_shapes(X, X.pattern.shape, (*[1] * (len(dense) - X.dense_dim), *X.dense_shape)) for X in promoted(A, B)
-    )
-    return add(kron(_identity_like(B), A), kron(B, _identity_like(A)))
+    for X in (A, B):
+        check_matrix(X, "kronsum")
+        if X.pattern.shape[-2] != X.pattern.shape[-1]:
+            raise ValueError(f"kronsum needs square matrices, not shape {tuple(X.shape)}")
+    broadcast(A.pattern.shape[:-2], B.pattern.shape[:-2])
+    A, B = promoted(A, B)
+    return add(_term(A, B, is_inner=True), _term(B, A, is_inner=False))

@@ -37,7 +37,7 @@ class Groups:
 
         self.at_entries: Reducer = bound(gather, *ids)
         self.total: Reducer = over_axes if axes else add
-        self.stored: Callable[[], Tensor] = lambda: count().view(shape) * each
+        self.stored: Callable[[], Tensor] = lambda: count().view(shape) if each == 1 else count().view(shape) * each
 
     def require_elements(self) -> None:
         """Refuse groups that can have no greatest element."""

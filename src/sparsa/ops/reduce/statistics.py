@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sparsa.kernels.memory import accumulator, as_dtype
 from sparsa.ops.reduce.groups import Groups, Reducer, averaging, comparing
+from sparsa.primitives import is_untracked
+from sparsa.primitives.indices import count_nonzero
 
 
 def counting(groups: Groups) -> Reducer:
@@ -23,10 +25,23 @@ def counting(groups: Groups) -> Reducer:
     return count
 
 
+def _has_no_zero(values: Tensor) -> bool:
+    """It is the usual case, and far quicker to tell than to count by group."""
+    flat = values.detach().reshape(1, -1)
+    return not flat.numel() or count_nonzero(flat).item() == flat.numel()
+
+
 def counting_nonzero(groups: Groups) -> Reducer:
     """How many elements of each group are not zero."""
-    total = groups.total
-    return lambda values: total(values.bool().long())
+    total, count_stored = groups.total, counting(groups)
+    dtype = torch.float32 if (groups.size or 0) <= 2**24 else torch.int64  # sums of floats need no sorted entries
+
+    def count(values: Tensor) -> Tensor:
+        if values.is_cpu and is_untracked(values.detach()) and _has_no_zero(values):
+            return count_stored(values)
+        return total(values.bool().to(dtype)).long()
+
+    return count
 
 
 def _as_truth(answers: Tensor, values: Tensor) -> Tensor:
@@ -46,7 +61,7 @@ def finding_all(groups: Groups) -> Reducer:
 
 
 def _squared(x: Tensor) -> Tensor:
-    return x.real.square() + x.imag.square() if x.is_complex() else x.square()
+    return x.real.square() + x.imag.square() if x.is_complex() else x * x
 
 
 def spreading(groups: Groups, correction: float = 0, is_root: bool = False) -> Reducer:
@@ -71,7 +86,7 @@ def spreading(groups: Groups, correction: float = 0, is_root: bool = False) -> R
         if is_root:  # the gradient at zero is zero, as in torch
             is_flat = variance == 0
             variance = variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)
-        return as_dtype(variance, values.dtype.to_real())
+        return as_dtype(variance, variance.dtype if values.is_complex() else values.dtype)
 
     return spread
 

@@ -13,6 +13,8 @@ from sparsa.primitives import bound, spmm_extreme
 from sparsa.primitives.indices import IndexMap, expand_ranges, true_positions
 from sparsa.torch_internals import require_data, structural
 
+_CHUNK = 1024
+
 
 @structural
 def _places(places: IndexMap) -> Tensor:
@@ -40,26 +42,50 @@ def _first_gaps(ids: IndexMap, places: Tensor) -> Tensor:
     return gaps
 
 
+def _first_best(values: Tensor, is_max: bool) -> Tensor:
+    """`values.argmax(0, keepdim=True)`, or `argmin`. Torch's `amax` is far quicker, so it picks a chunk first."""
+    values = values.to(torch.uint8) if values.dtype == torch.bool else values
+    best, first = (torch.amax, torch.argmax) if is_max else (torch.amin, torch.argmin)
+    whole = len(values) // _CHUNK * _CHUNK
+    if whole < 4 * _CHUNK:
+        return first(values, 0, True)
+    start = _CHUNK * first(best(values[:whole].unflatten(0, (-1, _CHUNK)), 1))
+    steps = torch.arange(_CHUNK, device=values.device)
+    finalists = torch.cat([start + steps, whole + steps[: len(values) - whole]])
+    return finalists.index_select(0, first(values.index_select(0, finalists), 0, True))
+
+
+def _finding(ids: IndexMap, is_max: bool) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """From single numbers: the best of each group and the first entry that holds it, or 0 and -1."""
+    coords, key = ids
+    if key[-1] == 1:
+        return lambda values: (values.index_select(0, entry := _first_best(values, is_max)), entry)
+    find = bound(spmm_extreme, coords, key, (*[0] * (len(key) - 1), 1), (key[-1], 1), is_max, True)
+
+    def run(values: Tensor) -> tuple[Tensor, Tensor]:
+        best, entries = find(values, torch.ones(1, 1, dtype=values.dtype, device=values.device))
+        return best.view(-1), entries.view(-1)
+
+    return run
+
+
 def _contest(groups: Groups, places: IndexMap, is_max: bool) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
     """From single numbers, for each group: its best entry, whether that loses, and the place of the winner.
 
     The entries of a group must come in the order of their `places`, with no repeats.
     """
     groups.require_elements()
-    (coords, key), size, place_of = groups.ids, groups.size, _places(places)
-    find = bound(spmm_extreme, coords, key, (*[0] * (len(key) - 1), 1), (key[-1], 1), is_max, True)
+    find, size, place_of = _finding(groups.ids, is_max), groups.size, _places(places)
     gaps = None if size is None else _first_gaps(groups.ids, place_of)
     has_gap = None if gaps is None else gaps < size  # type: ignore[operator]
 
     def run(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         check_ordered(values.dtype)
-        best, found = (
-            x[:, 0] for x in find(values.detach(), torch.ones(1, 1, dtype=values.dtype, device=values.device))
-        )
+        best, found = find(values.detach())
         entries, loses = found.clamp(min=0), found < 0
-        place = place_of.index_select(0, entries).long()
+        place = place_of.index_select(0, entries)
         if gaps is None:
-            return entries, loses, place.masked_fill(loses, -1)
+            return entries, loses, place.long().masked_fill(loses, -1)
         is_worse = best < 0 if is_max else best > 0
         loses = loses | (has_gap & is_worse) | ((best == 0) & (gaps < place))
         return entries, loses, torch.where(loses, gaps, place)

@@ -14,6 +14,7 @@ from torch import Tensor
 from sparsa.arguments import broadcasts_to
 from sparsa.entries import check_matrix
 from sparsa.kernels.memory import require_room
+from sparsa.kernels.plans import take
 from sparsa.ops.arithmetic.pairing import combined, overlaid
 from sparsa.ops.convert.storage import coalesce, unblocked
 from sparsa.ops.mapping import Axis, of_rank
@@ -22,6 +23,10 @@ from sparsa.ops.operation import operation
 from sparsa.ops.shape.dimensions import matrix_transpose
 from sparsa.ops.shape.joining import appended
 from sparsa.ops.shape.triangles import diagonal_length, off_diagonal, on_diagonals
+from sparsa.ops.structure import is_modest
+from sparsa.pattern import Pattern
+from sparsa.primitives import gather
+from sparsa.primitives.indices import IndexMap, arange, index_map
 from sparsa.torch_internals import untraced
 
 if TYPE_CHECKING:
@@ -64,6 +69,20 @@ def with_diagonal(A: SparseTensor, values: Tensor | SparseTensor | complex, offs
     return overlaid(coalesce(A), D) if A.pattern.is_increasing else appended(off_diagonal(A, offset), D)
 
 
+def _mirror(pattern: Pattern) -> tuple[IndexMap | None]:
+    """For a coalesced pattern that is its own transpose, the entry across the diagonal from each."""
+    *batch, down, across = range(pattern.sparse_dim)
+    if not (pattern.nnz and is_modest(math.prod(pattern.grid[:-1]), pattern.nnz)):
+        return (None,)
+    by_rows, by_cols = (pattern.plans.groups(pattern.key([*batch, dim])) for dim in (down, across))
+    order, (rows, cols) = (
+        arange(pattern.nnz, by_rows.indptr) if by_cols.order is None else by_cols.order,
+        pattern.columns([down, across]),
+    )
+    is_mirrored = torch.equal(by_rows.indptr, by_cols.indptr) and torch.equal(take(rows, order), cols)
+    return (index_map(order, pattern.nnz, distinct=True) if is_mirrored else None,)
+
+
 @operation()
 @untraced
 def is_symmetric(A: SparseTensor, *, rtol: float = 0.0, atol: float = 0.0) -> bool:
@@ -84,4 +103,6 @@ def is_symmetric(A: SparseTensor, *, rtol: float = 0.0, atol: float = 0.0) -> bo
     agree = functools.partial(torch.isclose, rtol=rtol, atol=atol) if rtol or atol else torch.eq
     with torch.no_grad():
         A = coalesce(unblocked(A))
+        if (mirror := A.pattern.derive(_mirror)[0]) is not None:
+            return bool(agree(A.values, gather(A.values, *mirror)).all())
         return bool(combined(A, matrix_transpose(A), agree).values.all())
