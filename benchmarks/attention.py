@@ -152,17 +152,6 @@ def pruned(device: str) -> Iterator[Contest]:
         yield Contest(label, lambda: A @ x, {"dense": lambda: dense @ x})
 
 
-@row("SparseLinear at 90%, against Linear", 3, covers="nn")
-def linear(device: str) -> Iterator[Contest]:
-    for label, A, columns in _pruned(device):
-        layer, dense, x = (
-            sparsa.nn.SparseLinear(A).requires_grad_(False),
-            A.to_dense(),
-            torch.randn(columns, A.shape[1], device=device),
-        )
-        yield Contest(label, lambda: layer(x), {"dense": lambda: torch.nn.functional.linear(x, dense, layer.bias)})
-
-
 @row("10% of blocks, against torch's BSR and dense products", 2, 2)
 def blocks(device: str) -> Iterator[Contest]:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32

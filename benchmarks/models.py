@@ -48,7 +48,7 @@ def _inference(model: nn.Module, tokens: Tensor) -> Callable[[], tuple[Tensor, T
     return call
 
 
-def _lacks_bfloat16(device: str) -> bool:
+def lacks_bfloat16(device: str) -> bool:
     flags = set(Path("/proc/cpuinfo").read_text().split())
     return device == "cpu" and flags.isdisjoint(["avx512_bf16", "amx_bf16", "bf16"])
 
@@ -62,7 +62,7 @@ def single(device: str) -> Iterator[Contest]:
 @row("DistilBERT at 90%, bfloat16", 1.2)
 def brain(device: str) -> Iterator[Contest]:
     tokens, ours = _tokens(device), sparsa.nn.sparsify(pruned(device, torch.bfloat16))
-    dtypes = [torch.bfloat16] + [torch.float32] * _lacks_bfloat16(device)  # where dense bfloat16 is emulated
+    dtypes = [torch.bfloat16] + [torch.float32] * lacks_bfloat16(device)  # where dense bfloat16 is emulated
     peers = {f"dense {dtype}".replace("torch.", ""): _inference(pruned(device, dtype), tokens) for dtype in dtypes}
     yield Contest(LABEL, _inference(ours, tokens), peers, tolerance=0.05)  # it rounds to 8 bits about sixty times
 

@@ -142,6 +142,12 @@ _EVERY_FAMILY = """
     A = sparsa.from_dense(D)
     for S in (A, A.half(), A.with_blocksize(16).bfloat16()):
         agrees(lambda x: S @ x, lambda x: S.to_dense().double() @ x, x.to(S.dtype))
+    for dtype, tokens in ((torch.float32, 1), (torch.float32, 3), (torch.float32, 37), (torch.bfloat16, 37)):
+        agrees(
+            lambda v, x, b: torch.nn.functional.linear(x, A.with_values(v), b),
+            lambda v, x, b: x @ torch.zeros(32, 32).double().masked_scatter(mask, v).T + b,
+            *(operand.to(dtype) for operand in (A.values, x.T[:tokens], x[:, 0])),
+        )
     agrees(lambda x: sparsa.sddmm(A.pattern, x, x.T).values, lambda x: (x @ x.T)[mask], x)
 
     def attention(h):

@@ -50,7 +50,7 @@ class Vector(types.Type):
 
     def pick(self, builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
         """The given lanes of two registers laid end to end."""
-        return _shuffle(builder, first, second, [n * self.parts + part for n in lanes for part in range(self.parts)])
+        return shuffle(builder, first, second, [n * self.parts + part for n in lanes for part in range(self.parts)])
 
     def per_channel(self) -> "Vector":
         """The type with one number for each channel."""
@@ -63,13 +63,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.ArrayType(vector.register, vector.tile.registers))
 
 
-def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     one = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
-    return _shuffle(builder, one, one, [0] * lanes)
+    return shuffle(builder, one, one, [0] * lanes)
 
 
 def _suffix(register: ir.VectorType) -> str:
@@ -89,14 +89,14 @@ def multiply_add(builder: ir.IRBuilder, parts: int, a: ir.Value, b: ir.Value, c:
         return builder.add(builder.mul(a, b), c)
     name, lanes = "llvm.fmuladd." + _suffix(a.type), range(a.type.count)
     if parts == 2:
-        imaginary = _shuffle(builder, builder.fneg(a), a, [n + 1 if n % 2 == 0 else n + len(lanes) for n in lanes])
-        c = call(builder, name, a.type, imaginary, _shuffle(builder, b, b, [n ^ 1 for n in lanes]), c)
-        a = _shuffle(builder, a, a, [n & ~1 for n in lanes])
+        imaginary = shuffle(builder, builder.fneg(a), a, [n + 1 if n % 2 == 0 else n + len(lanes) for n in lanes])
+        c = call(builder, name, a.type, imaginary, shuffle(builder, b, b, [n ^ 1 for n in lanes]), c)
+        a = shuffle(builder, a, a, [n & ~1 for n in lanes])
     return call(builder, name, a.type, a, b, c)
 
 
-def _first_lanes(builder: ir.IRBuilder, numbers: list[int], count: ir.Value) -> ir.Value:
-    limit = _broadcast(builder, builder.trunc(count, I32), len(numbers))
+def first_lanes(builder: ir.IRBuilder, numbers: list[int], count: ir.Value) -> ir.Value:
+    limit = broadcast(builder, builder.trunc(count, I32), len(numbers))
     return builder.icmp_signed("<", limit.type(numbers), limit)
 
 
@@ -107,7 +107,7 @@ def _places(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, 
         address = pointer.at(builder, base, builder.add(offset, I64(index * tile.lanes)))
         mask = None
         if tile.ragged and index == tile.registers - 1:
-            mask = _first_lanes(builder, [index * tile.lanes + n // vector.parts for n in range(stored.count)], count)
+            mask = first_lanes(builder, [index * tile.lanes + n // vector.parts for n in range(stored.count)], count)
         yield builder.bitcast(address, stored.as_pointer()), mask
 
 
@@ -177,7 +177,7 @@ def splat(typing: Any, value: Any, like: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         scalar = args[0] if args[0].type == like.register.element else builder.trunc(args[0], like.register.element)
-        return like.join(builder, [_broadcast(builder, scalar, like.tile.lanes)] * like.tile.registers)
+        return like.join(builder, [broadcast(builder, scalar, like.tile.lanes)] * like.tile.registers)
 
     return like(like.dtype, like), generate
 
@@ -253,7 +253,7 @@ def best_lane(typing: Any, vector: Any, is_max: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (best,), half = vector.split(builder, args[0]), vector.tile.lanes // 2
         while half:
-            low, high = (_shuffle(builder, best, best, list(range(start, start + half))) for start in (0, half))
+            low, high = (shuffle(builder, best, best, list(range(start, start + half))) for start in (0, half))
             best, half = builder.select(_beats(builder, high, low, args[1]), high, low), half // 2
         return result.join(builder, [best])
 
@@ -265,7 +265,7 @@ def padded(typing: Any, vector: Any, count: Any, filling: Any) -> Any:
     """The first `count` lanes of a real register, and then those of `filling`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        mask = _first_lanes(builder, list(range(vector.tile.lanes)), args[1])
+        mask = first_lanes(builder, list(range(vector.tile.lanes)), args[1])
         return vector.join(
             builder, [builder.select(mask, *vector.split(builder, args[0]), *vector.split(builder, args[2]))]
         )
@@ -322,7 +322,7 @@ def bits_within(typing: Any, pointer: Any, low: Any, length: Any) -> Any:
     row = ir.VectorType(pointer.stored, 64)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        low, length = (_broadcast(builder, builder.trunc(bound, pointer.stored), 64) for bound in args[1:])
+        low, length = (broadcast(builder, builder.trunc(bound, pointer.stored), 64) for bound in args[1:])
         ranks = builder.sub(builder.load(builder.bitcast(args[0], row.as_pointer()), align=1), low)
         return builder.bitcast(builder.icmp_unsigned("<", ranks, length), I64)
 
@@ -336,7 +336,7 @@ def bits_of(typing: Any, flags: Any, bit: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         loaded = builder.load(builder.bitcast(args[0], row.as_pointer()), align=1)
-        chosen = builder.and_(loaded, _broadcast(builder, builder.trunc(args[1], flags.stored), 16))
+        chosen = builder.and_(loaded, broadcast(builder, builder.trunc(args[1], flags.stored), 16))
         return builder.zext(builder.bitcast(builder.icmp_signed("!=", chosen, row(None)), ir.IntType(16)), I64)
 
     return types.int64(flags, types.int64), generate
@@ -400,7 +400,7 @@ def transpose_square(typing: Any, source: Any, source_stride: Any, out: Any, out
         rows = [builder.load(place(args[0], args[1], index), align=1) for index in range(side)]
         halves = [[half * side // 2 + n // 2 + n % 2 * side for n in range(side)] for half in range(2)]
         for _ in range(side.bit_length() - 1):
-            rows = [_shuffle(builder, a, b, half) for a, b in zip(rows, rows[side // 2 :]) for half in halves]
+            rows = [shuffle(builder, a, b, half) for a, b in zip(rows, rows[side // 2 :]) for half in halves]
         for index, value in enumerate(rows):
             builder.store(value, place(args[2], args[3], index), align=1)
 

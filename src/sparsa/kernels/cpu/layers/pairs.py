@@ -15,7 +15,8 @@ from numba.extending import intrinsic
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.layers.panels import opaque
 from sparsa.kernels.cpu.pointers import I16, I32, I64, call, constant
-from sparsa.kernels.cpu.processor import FEATURES
+from sparsa.kernels.cpu.processor import FEATURES, REGISTER_BYTES
+from sparsa.kernels.cpu.simd import Tile, Vector, broadcast, first_lanes, shuffle
 
 _HALVES, _WORDS = ir.VectorType(I16, 32), ir.VectorType(I32, 16)
 _LEAST = (127 - 56) << 7  # the bits of 2⁻⁵⁶
@@ -26,15 +27,11 @@ _HIGH_HALVES = [2 * (n // 8 * 4 + n % 4 + n % 8 // 4 * 16) + 1 for n in range(32
 
 def multiplies_pairs(dtype: torch.dtype) -> bool:
     """Whether this processor has the instruction for `dtype`."""
-    return dtype == torch.bfloat16 and "+avx512bf16" in FEATURES.split(",")
+    return dtype == torch.bfloat16 and REGISTER_BYTES == 64 and "+avx512bf16" in FEATURES.split(",")
 
 
 def _halves_at(builder: ir.IRBuilder, address: ir.Value, register: int = 0) -> ir.Value:
     return builder.gep(builder.bitcast(address, _HALVES.as_pointer()), [I64(register)])
-
-
-def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
 def _any_tiny(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
@@ -52,9 +49,7 @@ def _dot(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir
 @intrinsic
 def _has_tiny(typing: Any, values: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = ir.VectorType(I64, 32)
-        count = builder.insert_element(lanes(None), args[1], I32(0))
-        mask = builder.icmp_signed("<", lanes(list(range(32))), _shuffle(builder, count, count, [0] * 32))
+        mask = first_lanes(builder, list(range(32)), args[1])
         operands = _halves_at(builder, args[0]), I32(1), mask, _HALVES(None)
         return _any_tiny(builder, call(builder, "llvm.masked.load.v32i16.p0", _HALVES, *operands))
 
@@ -65,7 +60,7 @@ def _has_tiny(typing: Any, values: Any, count: Any) -> Any:
 def _pair_up(typing: Any, panel: Any, paired: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wide = [builder.load(_halves_at(builder, args[0], register), align=1) for register in range(2)]
-        halves = _shuffle(builder, *wide, _HIGH_HALVES)
+        halves = shuffle(builder, *wide, _HIGH_HALVES)
         builder.store(halves, _halves_at(builder, args[1]), align=1)
         return _any_tiny(builder, halves)
 
@@ -77,7 +72,7 @@ def are_plain(values: Any, start: int, stop: int) -> bool:
     """Whether none of `values[start:stop]` is tiny."""
     found = False
     while start < stop:
-        found |= _has_tiny(values + start, stop - start)
+        found |= _has_tiny(values + start, min(stop - start, 32))
         start = opaque(start + 32)
     return not found
 
@@ -92,24 +87,36 @@ def pair_up(panel: Any, count: int, paired: Any) -> bool:
 
 
 @intrinsic
-def add_terms(typing: Any, total: Any, values: Any, features: Any) -> Any:
+def add_pair(typing: Any, total: Any, values: Any, features: Any) -> Any:
     """`total + Σ values[n] * features[n]`, for a tuple of one or two places in a paired panel."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         places = cgutils.unpack_tuple(builder, args[2])
         both = builder.load(builder.bitcast(args[1], ir.IntType(16 * len(places)).as_pointer()), align=1)
-        weights = builder.insert_element(_WORDS(None), builder.zext(both, I32), I32(0))
-        weights, sums, results = _shuffle(builder, weights, weights, [0] * 16), total.split(builder, args[0]), []
+        weights, sums, results = broadcast(builder, builder.zext(both, I32), 16), total.split(builder, args[0]), []
         for register in range(len(sums) // 2):
             # A lone term is paired with 0 * 0: a copy of its own feature would turn infinity into NaN.
-            first, second, *_ = (
-                *(builder.load(_halves_at(builder, p, register), align=1) for p in places),
-                _HALVES(None),
-            )
+            loaded = [builder.load(_halves_at(builder, place, register), align=1) for place in places]
             for half, lanes in enumerate(_ZIPS):
-                results.append(
-                    _dot(builder, sums[2 * register + half], weights, _shuffle(builder, first, second, lanes))
-                )
+                zipped = shuffle(builder, *[*loaded, _HALVES(None)][:2], lanes)
+                results.append(_dot(builder, sums[2 * register + half], weights, zipped))
         return total.join(builder, results)
 
     return total(total, values, features), generate
+
+
+@intrinsic
+def pair_products(typing: Any, a: Any, others: Any) -> Any:
+    """For each `b` of a tuple, a register whose lanes add up to `a · b`. All are features of paired panels."""
+    result = Vector(Tile("float32", 16))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        products = []
+        for b in cgutils.unpack_tuple(builder, args[1]):
+            total = result.register(None)
+            for registers in zip(a.split(builder, args[0]), a.split(builder, b)):
+                total = _dot(builder, total, *registers)
+            products.append(result.join(builder, [total]))
+        return cgutils.pack_array(builder, products)
+
+    return types.UniTuple(result, len(others))(a, others), generate

@@ -11,9 +11,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import I64, Pointer, advance, shaped_like
+from sparsa.kernels.cpu.pointers import I64, Pointer, shaped_like
 from sparsa.kernels.cpu.runtime import task_count
-from sparsa.kernels.cpu.simd import Tile, Vector, add_registers, size
+from sparsa.kernels.cpu.simd import Tile, Vector, size
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import lanes_of, whole
 from sparsa.kernels.memory import accumulator, allocator
@@ -21,11 +21,13 @@ from sparsa.kernels.records import Launch
 
 
 class Tiles(NamedTuple):
-    """The sizes of a tile of tokens. All but the last tile are `wide`; `narrow` is one register."""
+    """The sizes of a tile of tokens, named for their registers. All but the last tile of a product are the widest."""
 
-    wide: Any
+    eight: Any
+    four: Any
+    two: Any
+    one: Any
     half: Any
-    narrow: Any
 
 
 class Region(NamedTuple):
@@ -37,9 +39,10 @@ class Region(NamedTuple):
     features: int
 
 
-def tiles_of(dtype: torch.dtype, registers: int) -> Tiles:
-    """Tiles of up to so many registers."""
-    return Tiles(*(whole(dtype, count * lanes_of(dtype)) for count in (registers, registers // 2, 1)))
+@functools.cache
+def tiles_of(dtype: torch.dtype) -> Tiles:
+    """The tiles for tokens of `dtype`."""
+    return Tiles(*(whole(dtype, max(halves * lanes_of(dtype) // 2, 1)) for halves in (16, 8, 4, 2, 1)))
 
 
 def capacity(tile: Tile) -> int:
@@ -67,21 +70,22 @@ def with_scratch(bind: Callable[[int], tuple[Launch, int]], work: int, dtype: to
 
 
 @helper
-def tile_size(tokens: int, tiles: Tiles) -> int:
-    """The size of the smallest tile that holds `tokens`."""
-    if tokens <= size(tiles.narrow):
-        return size(tiles.narrow)
-    return size(tiles.half) if tokens <= size(tiles.half) else size(tiles.wide)
+def tile_size(tokens: int, least: int) -> int:
+    """The size of the smallest tile, from `least` up, that holds `tokens`."""
+    while least < tokens:
+        least *= 2
+    return least
+
+
+def hidden(builder: ir.IRBuilder, value: ir.Value, register: str = "r") -> ir.Value:
+    """`value` in a register of some class, with nothing known of it to the compiler."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=False)
 
 
 @intrinsic
 def opaque(typing: Any, number: Any) -> Any:
-    """`number`, hidden from the compiler. It then cannot unroll a short loop, which would add mispredicted branches."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", args, side_effect=False)
-
-    return types.int64(types.int64), generate
+    """A hidden `number`. A loop that it counts is not unrolled, which in a short one adds mispredicted branches."""
+    return types.int64(types.int64), lambda context, builder, signature, args: hidden(builder, args[0])
 
 
 def _transposed(builder: ir.IRBuilder, vector: Vector, rows: list[ir.Value]) -> list[ir.Value]:
@@ -132,24 +136,24 @@ def _pack_square(typing: Any, x: Any, stride: Any, count: Any, panel: Any, step:
 
 
 @intrinsic
-def _unpack_square(typing: Any, panel: Any, step: Any, bias: Any, out: Any, stride: Any, count: Any, like: Any) -> Any:
+def _unpack_square(typing: Any, panel: Any, step: Any, out: Any, stride: Any, count: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         offsets = [builder.mul(args[1], I64(feature)) for feature in range(like.tile.lanes)]
         rows = [builder.load(register_at(builder, panel, like, args[0], offset), align=1) for offset in offsets]
-        rows = _transposed(builder, like, rows)
-        if bias != types.none:
-            shift = bias.widen(builder, builder.load(register_at(builder, bias, like, args[2], I64(0)), align=1))
-            rows = [add_registers(builder, row, shift) for row in rows]
-        for token in reversed(range(len(rows))):  # the first token overwrites those that do not exist
-            place = register_at(builder, out, like, args[3], _token_at(builder, token, args[5], args[4])[1])
-            builder.store(out.narrow(builder, rows[token]), place, align=1)
+        for token, row in reversed(list(enumerate(_transposed(builder, like, rows)))):
+            # A token that does not exist is written in the place of the first, which comes last.
+            place = register_at(builder, out, like, args[2], _token_at(builder, token, args[4], args[3])[1])
+            builder.store(out.narrow(builder, row), place, align=1)
 
-    return types.void(panel, types.int64, bias, out, types.int64, types.int64, like), generate
+    return types.void(panel, types.int64, out, types.int64, types.int64, like), generate
 
 
 @helper
 def pack(x: Region, panel: Any, step: int, like: Any) -> None:
-    """`panel[feature * step + token] = x[token, feature]`, with zeros for the tokens that are missing."""
+    """`panel[feature * step + token] = x[token, feature]`, with zeros for the tokens that are missing.
+
+    With a `step` under a register, each feature overwrites the excess of the one before, and the last runs over.
+    """
     side = size(like)
     squares = x.features - x.features % side
     for token in range(0, step, side):
@@ -164,24 +168,17 @@ def pack(x: Region, panel: Any, step: int, like: Any) -> None:
 
 
 @helper
-def plus_bias(total: Any, bias: Any, feature: int) -> Any:
-    if bias is None:
-        return total
-    return total + bias[feature]
-
-
-@helper
-def unpack(panel: Any, step: int, bias: Any, out: Region, like: Any) -> None:
-    """`out[token, feature] = panel[feature * step + token] + bias[feature]`. The bias may be `None`."""
+def unpack(panel: Any, step: int, out: Region, like: Any) -> None:
+    """`out[token, feature] = panel[feature * step + token]`."""
     side = size(like)
     squares = out.features - out.features % side
     for token in range(0, out.tokens, side):
         target, left = out.data + token * out.stride, out.tokens - token
         for feature in range(0, squares, side):
             source = panel + (feature * step + token)
-            _unpack_square(source, step, advance(bias, feature), target + feature, out.stride, left, like)
+            _unpack_square(source, step, target + feature, out.stride, left, like)
     for feature in range(squares, out.features):
         token = 0
         while token < out.tokens:
-            out.data[token * out.stride + feature] = plus_bias(panel[feature * step + token], bias, feature)
+            out.data[token * out.stride + feature] = panel[feature * step + token]
             token = opaque(token + 1)

@@ -1,17 +1,17 @@
 """`x @ A.T + bias`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.layers.pairs import add_terms, are_plain, multiplies_pairs, pair_up
+from sparsa.kernels.cpu.layers.pairs import are_plain, multiplies_pairs, pair_up
 from sparsa.kernels.cpu.layers.panels import (
     Region,
     Tiles,
     capacity,
-    opaque,
     pack,
     tile_size,
     tiles_of,
@@ -19,28 +19,29 @@ from sparsa.kernels.cpu.layers.panels import (
     with_scratch,
 )
 from sparsa.kernels.cpu.layers.runs import Runs, runs_of
+from sparsa.kernels.cpu.layers.sums import Terms, sum_in_pairs, sum_narrow, sum_wide
 from sparsa.kernels.cpu.layers.windows import by_windows
 from sparsa.kernels.cpu.moves import move
-from sparsa.kernels.cpu.pointers import advance, prefetch
+from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
-from sparsa.kernels.cpu.simd import load, register_count, size, store
-from sparsa.kernels.cpu.spmm import add_weighted
+from sparsa.kernels.cpu.simd import channel_zeros, load, size, spread, store
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.kernels.plans import Key, Plans
 from sparsa.kernels.records import Launch
 
-_MOST_ROWS = 1024  # in a task, whose sums must stay in the second cache
+_MOST_ROWS = 768  # in a task, whose sums must stay in the second cache
 _AHEAD = 4  # rows; their runs lie too far apart for the processor to fetch them unasked
 
 
 class _Cut(NamedTuple):
-    """A task takes a tile of the `tokens` and one of `chunks` of `rows`. It has `room` for a panel and its sums."""
+    """A task takes a tile of the `tokens` and one of `chunks` of `rows`. It has `room` for a `panel` and its sums."""
 
     tokens: int
     chunks: int
     rows: int
     panel: int
     room: int
+    has_bias: int
     worker: Any
 
 
@@ -53,75 +54,41 @@ class _Operands(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """Adds the runs of some `rows` in the blocks `first:last` to `sums`. The panel starts at their first column."""
+    """Adds the runs of the rows `top:bottom` in the blocks `first:last` to `sums`, which block 0 starts."""
 
     runs: Runs
-    rows: tuple[int, int]
+    top: int
+    bottom: int
     first: int
     last: int
-    values: Any
-    panel: Any
+    has_bias: int
+    given: _Operands
     sums: Any
 
 
-@helper
-def _add_term(total: Any, slot: int, step: _Step, panel: Any) -> Any:
-    return add_weighted(total, load(panel, step.runs.cols[slot] * size(total), total, 0), step.values, slot)
+def _adding(sum_run: Callable) -> Callable:
+    """The function that takes a `_Step` with one way of summing. `panel` is the place that feature 0 would have."""
+
+    @helper
+    def add(step: _Step, panel: Any, zero: Any) -> None:
+        runs, given = step.runs, step.given
+        for row in range(step.top, step.bottom):
+            ahead = runs.starts[min(row + _AHEAD, step.bottom - 1) * runs.blocks + step.first]
+            for line in (0, 16):
+                prefetch(runs.cols, ahead + line)
+                prefetch(given.values, ahead + line)
+            starts, at = runs.starts + row * runs.blocks, (row - step.top) * size(zero)
+            total = sum_run(starts[step.first], starts[step.last], zero, Terms(runs.cols, given.values, panel))
+            if step.first:
+                total = total + load(step.sums, at, zero, 0)
+            elif step.has_bias:
+                total = total + spread(load(given.bias, row, channel_zeros(zero), 0), zero)
+            store(step.sums, at, total, 0)
+
+    return add
 
 
-@helper
-def _sum_run(slot: int, end: int, zero: Any, step: _Step, in_pairs: Any) -> Any:
-    total = second = third = fourth = zero
-    if in_pairs is not None:
-        cols, words = step.runs.cols, size(zero) // 2
-        panel = step.panel + -step.first * step.runs.width * words
-        while slot + 2 <= end:
-            total = add_terms(total, step.values + slot, (panel + cols[slot] * words, panel + cols[slot + 1] * words))
-            slot = opaque(slot + 2)
-        return add_terms(total, step.values + slot, (panel + cols[slot] * words,)) if slot < end else total
-    panel = step.panel + -step.first * step.runs.width * size(zero)
-    # A narrow sum would wait for its own additions, so several are kept going.
-    if register_count(zero) <= 2:
-        while slot + 4 <= end:
-            total = _add_term(total, slot, step, panel)
-            second = _add_term(second, slot + 1, step, panel)
-            third = _add_term(third, slot + 2, step, panel)
-            fourth = _add_term(fourth, slot + 3, step, panel)
-            slot = opaque(slot + 4)
-        total, second = total + third, second + fourth
-    while slot + 2 <= end:
-        total = _add_term(total, slot, step, panel)
-        second = _add_term(second, slot + 1, step, panel)
-        slot = opaque(slot + 2)
-    return (_add_term(total, slot, step, panel) if slot < end else total) + second
-
-
-@helper
-def _add_rows(step: _Step, zero: Any, in_pairs: Any) -> None:
-    runs, (top, bottom) = step.runs, step.rows
-    for row in range(top, bottom):
-        ahead = runs.starts[min(row + _AHEAD, bottom - 1) * runs.blocks + step.first]
-        for line in (0, 16):
-            prefetch(runs.cols, ahead + line)
-            prefetch(step.values, ahead + line)
-        starts, at = runs.starts + row * runs.blocks, (row - top) * size(zero)
-        total = _sum_run(starts[step.first], starts[step.last], zero, step, in_pairs)
-        store(step.sums, at, total + load(step.sums, at, zero, 0) if step.first else total, 0)
-
-
-@helper
-def _added_in_pairs(step: _Step, count: int, tile: int, tiles: Tiles, in_pairs: Any) -> bool:
-    if in_pairs is None:
-        return False
-    paired = step.panel + count
-    if tile == size(tiles.narrow) or not pair_up(step.panel, count, paired):
-        return False
-    step = _Step(step.runs, step.rows, step.first, step.last, step.values, paired, step.sums)
-    if tile == size(tiles.wide):
-        _add_rows(step, tiles.wide, in_pairs)
-    else:
-        _add_rows(step, tiles.half, in_pairs)
-    return True
+_add_wide, _add_narrow, _add_in_pairs = map(_adding, (sum_wide, sum_narrow, sum_in_pairs))
 
 
 @helper
@@ -131,45 +98,67 @@ def _suits_pairs(values: Any, start: int, stop: int, in_pairs: Any) -> bool:
     return are_plain(values, start, stop)
 
 
+@helper
+def _added_in_pairs(step: _Step, panel: Any, features: int, tile: int, tiles: Tiles, in_pairs: Any) -> bool:
+    if in_pairs is None:
+        return False
+    if not pair_up(panel, features * tile, panel + features * tile):
+        return False
+    paired = panel + (features * tile - step.first * step.runs.width * tile // 2)
+    if tile == size(tiles.eight):
+        _add_in_pairs(step, paired, tiles.eight)
+    else:
+        _add_in_pairs(step, paired, tiles.four)
+    return True
+
+
+@helper
+def _add(step: _Step, panel: Any, tile: int, tiles: Tiles) -> None:
+    if tile == size(tiles.eight):
+        _add_wide(step, panel, tiles.eight)
+    elif tile == size(tiles.four):
+        _add_wide(step, panel, tiles.four)
+    elif tile == size(tiles.two):
+        _add_wide(step, panel, tiles.two)
+    elif tile == size(tiles.one):
+        _add_narrow(step, panel, tiles.one)
+    else:
+        _add_narrow(step, panel, tiles.half)
+
+
 def _linear(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, given: _Operands) -> None:
-    token, top = task // cut.chunks * size(tiles.wide), task % cut.chunks * cut.rows
-    tokens, bottom = min(cut.tokens - token, size(tiles.wide)), min(top + cut.rows, runs.height)
-    tile, panel = tile_size(tokens, tiles), given.scratch + cut.worker * cut.room
-    sums, together = panel + cut.panel, size(tiles.wide) // tile  # a narrower panel holds several blocks
-    may_pair = _suits_pairs(given.values, runs.starts[top * runs.blocks], runs.starts[bottom * runs.blocks], in_pairs)
+    token, top = task // cut.chunks * size(tiles.eight), task % cut.chunks * cut.rows
+    tokens, bottom = min(cut.tokens - token, size(tiles.eight)), min(top + cut.rows, runs.height)
+    tile, panel = tile_size(tokens, size(tiles.half)), given.scratch + cut.worker * cut.room
+    sums, slots = panel + cut.panel, (runs.starts[top * runs.blocks], runs.starts[bottom * runs.blocks])
+    may_pair = tile >= size(tiles.four) and _suits_pairs(given.values, slots[0], slots[1], in_pairs)
+    together = size(tiles.eight) // tile << may_pair  # blocks in a panel, of which a narrower one holds more
     for first in range(0, runs.blocks, together):
         last, left = min(first + together, runs.blocks), first * runs.width
         features = min(last * runs.width, runs.depth) - left
-        pack(Region(given.x + (token * runs.depth + left), runs.depth, tokens, features), panel, tile, tiles.narrow)
-        step = _Step(runs, (top, bottom), first, last, given.values, panel, sums)
-        if may_pair and _added_in_pairs(step, features * tile, tile, tiles, in_pairs):
-            continue
-        if tile == size(tiles.wide):
-            _add_rows(step, tiles.wide, None)
-        elif tile == size(tiles.half):
-            _add_rows(step, tiles.half, None)
-        else:
-            _add_rows(step, tiles.narrow, None)
-    out = Region(given.out + (token * runs.height + top), runs.height, tokens, bottom - top)
-    unpack(sums, tile, advance(given.bias, top), out, tiles.narrow)
+        pack(Region(given.x + (token * runs.depth + left), runs.depth, tokens, features), panel, tile, tiles.one)
+        step = _Step(runs, top, bottom, first, last, cut.has_bias, given, sums)
+        if not (may_pair and _added_in_pairs(step, panel, features, tile, tiles, in_pairs)):
+            _add(step, panel + -left * tile, tile, tiles)
+    unpack(sums, tile, Region(given.out + (token * runs.height + top), runs.height, tokens, bottom - top), tiles.one)
 
 
 _kernel = Kernel(_linear)
 
 
-def _by_panels(runs: Runs, tokens: int, given: _Operands) -> Launch:
-    dtype, in_pairs = given.x, multiplies_pairs(given.x)
-    tiles = tiles_of(dtype, 8 if in_pairs else 4)
-    wide, side = capacity(tiles.wide), capacity(tiles.narrow)
-    count, panel = -(-tokens // wide), runs.width * wide * (3 if in_pairs else 2) // 2
+def _by_panels(runs: Runs, tokens: int, dtype: torch.dtype, has_bias: bool) -> Launch:
+    tiles, in_pairs = tiles_of(dtype), Static(True) if multiplies_pairs(dtype) else None
+    wide, side = capacity(tiles.eight), capacity(tiles.one)
+    count, given = -(-tokens // wide), _Operands(dtype, dtype, dtype, dtype, accumulator(dtype))
+    panel = runs.width * wide * (3 if in_pairs else 1) + side  # two blocks with their paired copy; room to run over
 
     def bind(threads: int) -> tuple[Launch, int]:
         chunks = -(-runs.height // _MOST_ROWS)
         if count * chunks < 8 * threads:  # too few to even out: give each thread a part of each tile
             chunks += -chunks % -(-threads // max(count // 8, 1))
         rows = -(-runs.height // (chunks * side)) * side
-        cut = _Cut(tokens, -(-runs.height // rows), rows, panel, panel + rows * wide, WORKER)
-        return _kernel.bind(count * cut.chunks, runs, tiles, Static(True) if in_pairs else None, cut, given), cut.room
+        cut = _Cut(tokens, -(-runs.height // rows), rows, panel, panel + rows * wide, int(has_bias), WORKER)
+        return _kernel.bind(count * cut.chunks, runs, tiles, in_pairs, cut, given), cut.room
 
     return with_scratch(bind, len(runs.cols) * -(-tokens // side), dtype)
 
@@ -178,9 +167,10 @@ def linear(plans: Plans, rows: Key, cols: Key, tokens: int, dtype: torch.dtype, 
     """`out[t, rows(e)] = Σ values[e] * x[t, cols(e)] + bias[rows(e)]`, if the entries suit these kernels."""
     if (runs := runs_of(plans, rows, cols)) is None:
         return None
-    given = _Operands(dtype, dtype, dtype if has_bias else None, dtype, accumulator(dtype))
-    ordered = runs._replace(order=None)
-    launch = by_windows(ordered, tokens, dtype, has_bias) or _by_panels(ordered, tokens, given)
+    arguments = runs._replace(order=None), tokens, dtype, has_bias
+    kernel = by_windows(*arguments) or _by_panels(*arguments)
+    # One kernel serves with a bias and without, to halve the compiling: `x` fills the place that is not read.
+    launch = kernel if has_bias else lambda values, x, out: kernel(values, x, x, out)
     if runs.order is None:
         return launch
     gather = move(runs.order, None, 1, dtype)

@@ -13,8 +13,8 @@ from sparsa.kernels.plans import Key, Plans, take
 from sparsa.kernels.records import UNSORTED
 
 # Columns in a block. A panel of the narrowest fills the first cache, and one of the widest a part of the second.
-_NARROWEST, _WIDEST = 128, 1024
-_RUN = 40  # entries; a wider block misses the first cache more, but a shorter run does not repay its mispredicted end
+_NARROWEST, _WIDEST = 64, 512
+_RUN = 20  # entries; a wider block misses the first cache more, but a shorter run does not repay its mispredicted end
 _SAMPLED = 61  # one entry in so many tells the reach
 _LONGEST_RUN = 4096  # only repeats make a longer one, whose plain sum would be inaccurate
 

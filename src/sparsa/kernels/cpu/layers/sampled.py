@@ -1,5 +1,6 @@
 """`a.T @ b` at the entries: the gradient of a layer's values."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import dots
+from sparsa.kernels.cpu.layers.pairs import multiplies_pairs, pair_products, pair_up
 from sparsa.kernels.cpu.layers.panels import Region, Tiles, capacity, opaque, pack, tile_size, tiles_of, with_scratch
 from sparsa.kernels.cpu.layers.runs import Runs, runs_of
 from sparsa.kernels.cpu.pointers import prefetch, through
-from sparsa.kernels.cpu.runtime import WORKER, Kernel
-from sparsa.kernels.cpu.simd import load, size, store
+from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
+from sparsa.kernels.cpu.simd import load, size, splat, store
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.kernels.plans import Key, Plans
 from sparsa.kernels.records import Launch
@@ -21,12 +23,13 @@ _AHEAD = 2  # rows
 
 
 class _Cut(NamedTuple):
-    """A task takes so many `rows`, and one of `spans` of so many `blocks`. It has `room` for two panels."""
+    """A task takes so many `rows`, and one of `spans` of so many `blocks`. Its `room` starts with a `panel` of `b`."""
 
     tokens: int
     rows: int
     spans: int
     blocks: int
+    panel: int
     room: int
     worker: Any
 
@@ -39,14 +42,13 @@ class _Operands(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """Writes or `adds` the products of two panels: `left` for some `rows`, and `right` for one `block`."""
+    """Writes or `adds` to `out` at the entries of the rows `top:bottom` in one `block`."""
 
     runs: Runs
-    rows: tuple[int, int]
+    top: int
+    bottom: int
     block: int
     adds: bool
-    left: Any
-    right: Any
     out: Any
 
 
@@ -57,49 +59,79 @@ def _put(result: Any, slot: int, step: _Step) -> None:
 
 
 @helper
-def _sample_rows(step: _Step, zero: Any) -> None:
-    runs, (top, bottom), tile = step.runs, step.rows, size(zero)
-    cols, right = runs.cols, step.right + -step.block * runs.width * tile
-    for row in range(top, bottom):
-        ahead = runs.starts[min(row + _AHEAD, bottom - 1) * runs.blocks + step.block]
-        for line in (0, 16):
-            prefetch(cols, ahead + line)
-            prefetch(step.out, ahead + line)
-        slot, end = runs.starts[row * runs.blocks + step.block], runs.starts[row * runs.blocks + step.block + 1]
-        own = load(step.left, (row - top) * tile, zero, 0)
-        while slot + 4 <= end:
-            first, second = load(right, cols[slot] * tile, zero, 0), load(right, cols[slot + 1] * tile, zero, 0)
-            third, fourth = load(right, cols[slot + 2] * tile, zero, 0), load(right, cols[slot + 3] * tile, zero, 0)
-            results = dots(own, (first, second, third, fourth))
-            _put(results[0], slot, step)
-            _put(results[1], slot + 1, step)
-            _put(results[2], slot + 2, step)
-            _put(results[3], slot + 3, step)
-            slot = opaque(slot + 4)
-        while slot < end:
-            _put(dots(own, (load(right, cols[slot] * tile, zero, 0),))[0], slot, step)
-            slot = opaque(slot + 1)
+def _dots_in_pairs(own: Any, others: Any) -> Any:
+    products = pair_products(own, others)
+    return dots(splat(1, products[0]), products)
 
 
-def _sampled(task: int, runs: Runs, tiles: Tiles, cut: _Cut, given: _Operands) -> None:
+def _sampling(multiply: Callable) -> Callable:
+    """The function that takes a `_Step` with one way of multiplying, from panels of its rows and of its block."""
+
+    @helper
+    def sample(step: _Step, left: Any, right: Any, zero: Any) -> None:
+        runs, tile = step.runs, size(zero)
+        cols, right = runs.cols, right + -step.block * runs.width * tile
+        for row in range(step.top, step.bottom):
+            ahead = runs.starts[min(row + _AHEAD, step.bottom - 1) * runs.blocks + step.block]
+            for line in (0, 16):
+                prefetch(cols, ahead + line)
+                prefetch(step.out, ahead + line)
+            starts, own = runs.starts + row * runs.blocks, load(left, (row - step.top) * tile, zero, 0)
+            slot, end = starts[step.block], starts[step.block + 1]
+            while slot + 4 <= end:
+                a, b = load(right, cols[slot] * tile, zero, 0), load(right, cols[slot + 1] * tile, zero, 0)
+                c, d = load(right, cols[slot + 2] * tile, zero, 0), load(right, cols[slot + 3] * tile, zero, 0)
+                results = multiply(own, (a, b, c, d))
+                _put(results[0], slot, step)
+                _put(results[1], slot + 1, step)
+                _put(results[2], slot + 2, step)
+                _put(results[3], slot + 3, step)
+                slot = opaque(slot + 4)
+            while slot < end:
+                _put(multiply(own, (load(right, cols[slot] * tile, zero, 0),))[0], slot, step)
+                slot = opaque(slot + 1)
+
+    return sample
+
+
+_sample, _sample_in_pairs = map(_sampling, (dots, _dots_in_pairs))
+
+
+@helper
+def _paired(panel: Any, count: int, in_pairs: Any) -> bool:
+    if in_pairs is None:
+        return False
+    return pair_up(panel, count, panel + count)
+
+
+@helper
+def _sample_paired(step: _Step, left: Any, right: Any, zero: Any, in_pairs: Any) -> None:
+    if in_pairs is not None:
+        _sample_in_pairs(step, left, right, zero)
+
+
+def _sampled(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, given: _Operands) -> None:
     top, first = task // cut.spans * cut.rows, task % cut.spans * cut.blocks
-    bottom, right = min(top + cut.rows, runs.height), given.scratch + cut.worker * cut.room
-    left = right + runs.width * size(tiles.wide)
-    for token in range(0, cut.tokens, size(tiles.wide)):
-        tokens = min(cut.tokens - token, size(tiles.wide))
-        tile = tile_size(tokens, tiles)
-        pack(Region(given.a + (token * runs.height + top), runs.height, tokens, bottom - top), left, tile, tiles.narrow)
-        for block in range(first, min(first + cut.blocks, runs.blocks)):
+    rows, right = min(cut.rows, runs.height - top), given.scratch + cut.worker * cut.room
+    left = right + cut.panel
+    for token in range(0, cut.tokens, size(tiles.eight)):
+        tokens = min(cut.tokens - token, size(tiles.eight))
+        tile = tile_size(tokens, size(tiles.one) if tokens <= size(tiles.one) else size(tiles.four))
+        pack(Region(given.a + (token * runs.height + top), runs.height, tokens, rows), left, tile, tiles.one)
+        may_pair = tile == size(tiles.eight) and _paired(left, rows * tile, in_pairs)
+        for block in range(first, first + cut.blocks):
             start = block * runs.width
-            b = Region(given.b + (token * runs.depth + start), runs.depth, tokens, min(runs.width, runs.depth - start))
-            pack(b, right, tile, tiles.narrow)
-            step = _Step(runs, (top, bottom), block, token > 0, left, right, given.out)
-            if tile == size(tiles.wide):
-                _sample_rows(step, tiles.wide)
-            elif tile == size(tiles.half):
-                _sample_rows(step, tiles.half)
+            features = min(runs.width, runs.depth - start)
+            pack(Region(given.b + (token * runs.depth + start), runs.depth, tokens, features), right, tile, tiles.one)
+            step = _Step(runs, top, top + rows, block, token > 0, given.out)
+            if may_pair and _paired(right, features * tile, in_pairs):
+                _sample_paired(step, left + rows * tile, right + features * tile, tiles.four, in_pairs)
+            elif tile == size(tiles.eight):
+                _sample(step, left, right, tiles.eight)
+            elif tile == size(tiles.four):
+                _sample(step, left, right, tiles.four)
             else:
-                _sample_rows(step, tiles.narrow)
+                _sample(step, left, right, tiles.one)
 
 
 _kernel = Kernel(_sampled)
@@ -109,8 +141,9 @@ def linear_sampled(plans: Plans, rows: Key, cols: Key, tokens: int, dtype: torch
     """`out[e] = Σ a[t, rows(e)] * b[t, cols(e)]`, if the entries suit these kernels."""
     if (runs := runs_of(plans, rows, cols)) is None:
         return None
-    tiles, sums = tiles_of(dtype, 8), accumulator(dtype)
-    wide, side = capacity(tiles.wide), capacity(tiles.narrow)
+    tiles, sums = tiles_of(dtype), accumulator(dtype)
+    in_pairs, side = Static(True) if multiplies_pairs(dtype) else None, capacity(tiles.one)
+    each = capacity(tiles.eight) + (capacity(tiles.four) if in_pairs else 0)  # a feature, and its paired copy
 
     def bind(threads: int) -> tuple[Launch, int]:
         # Each task packs its own rows and columns, so the squarer its part, the less is packed.
@@ -119,9 +152,9 @@ def linear_sampled(plans: Plans, rows: Key, cols: Key, tokens: int, dtype: torch
         chunks = -(-runs.height // _MOST_ROWS)
         chunks += -chunks % (threads // spans)
         height = -(-runs.height // (chunks * side)) * side
-        cut = _Cut(tokens, height, spans, runs.blocks // spans, (runs.width + height) * wide, WORKER)
+        cut = _Cut(tokens, height, spans, runs.blocks // spans, runs.width * each, (runs.width + height) * each, WORKER)
         tasks = -(-runs.height // height) * spans
-        return _kernel.bind(tasks, runs, tiles, cut, _Operands(dtype, dtype, sums, sums)), cut.room
+        return _kernel.bind(tasks, runs, tiles, in_pairs, cut, _Operands(dtype, dtype, sums, sums)), cut.room
 
     launch = with_scratch(bind, len(runs.cols) * -(-tokens // side), dtype)
     if dtype == sums:

@@ -1,4 +1,4 @@
-"""`x @ A.T + bias` for a few tokens, where vectors run across the entries of a row.
+"""`x @ A.T + bias` for a token or two, where vectors run across the entries of a row.
 
 The columns of sixteen sorted entries lie close together. So AVX-512 can look their features up by permuting a few
 *windows* of 32 consecutive ones, which is several times quicker than a gather.
@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
-from numba import types
+from numba import float32, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsa.kernels.cpu.layers.panels import opaque, plus_bias, register_at, with_scratch
+from sparsa.kernels.cpu.layers.panels import opaque, register_at, with_scratch
 from sparsa.kernels.cpu.layers.runs import Runs
 from sparsa.kernels.cpu.pointers import FLOAT, I32, I64, call, constant
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, share
-from sparsa.kernels.cpu.simd import Tile, load, multiply_add, register_count, size, store
+from sparsa.kernels.cpu.simd import Tile, broadcast, first_lanes, load, multiply_add, register_count, size, store
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.records import Launch
 
 _LANES, _WINDOW = 16, 32
-_WINDOW_COUNTS = 2, 3, 4, 6, 8  # each is compiled in
-_MOST_LOOKUPS = 18  # windows times tokens; past it a panel is quicker
+_WINDOW_COUNTS = 3, 4, 8  # each is compiled in
+_MOST_LOOKUPS = 8  # windows times tokens; past it a panel is quicker
 _FLOATS, _WORDS = ir.VectorType(FLOAT, _LANES), ir.VectorType(I32, _LANES)
 _ENTRIES = Tile("float32", _LANES, ragged=True)
 
@@ -42,6 +42,7 @@ class _Cut(NamedTuple):
 
     tasks: int
     stride: int
+    has_bias: int
     worker: Any
 
 
@@ -53,11 +54,6 @@ class _Operands(NamedTuple):
     scratch: Any
 
 
-def _splat(builder: ir.IRBuilder, number: ir.Value) -> ir.Value:
-    one = builder.insert_element(_WORDS(None), builder.trunc(number, I32), I32(0))
-    return builder.shuffle_vector(one, one, _WORDS(None))
-
-
 @intrinsic
 def _add_windows(typing: Any, sums: Any, weights: Any, entries: Any, x: Any, stride: Any, windows: Any) -> Any:
     """Add the terms of those `entries`, as `(cols, count, base)`, whose columns lie in the windows from `base` on."""
@@ -65,9 +61,10 @@ def _add_windows(typing: Any, sums: Any, weights: Any, entries: Any, x: Any, str
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         cols, count, base = (builder.extract_value(args[2], field) for field in range(3))
-        exists = builder.icmp_signed("<", _WORDS(list(range(_LANES))), _splat(builder, count))
+        exists = first_lanes(builder, list(range(_LANES)), count)
         operands = builder.bitcast(cols, _WORDS.as_pointer()), I32(1), exists, _WORDS(None)
-        places = builder.sub(call(builder, "llvm.masked.load.v16i32.p0", _WORDS, *operands), _splat(builder, base))
+        places = call(builder, "llvm.masked.load.v16i32.p0", _WORDS, *operands)
+        places = builder.sub(places, broadcast(builder, builder.trunc(base, I32), _LANES))
         is_term = builder.and_(exists, builder.icmp_unsigned("<", places, constant(_WORDS, reach)))
         (factors,), results = weights.split(builder, args[1]), []
         for token, total in enumerate(sums.split(builder, args[0])):
@@ -121,7 +118,7 @@ def _by_windows(task: int, runs: Runs, tiles: _Tiles, cut: _Cut, given: _Operand
             slot += _LANES
         totals = _totals(sums)
         for token in range(tokens):
-            given.out[token * runs.height + row] = plus_bias(totals[token], given.bias, row)
+            given.out[token * runs.height + row] = totals[token] + (given.bias[row] if cut.has_bias else float32(0))
 
 
 _kernel = Kernel(_by_windows)
@@ -132,15 +129,15 @@ def by_windows(runs: Runs, tokens: int, dtype: torch.dtype, has_bias: bool) -> L
     if REGISTER_BYTES < 64 or accumulator(dtype) != torch.float32 or runs.cols.dtype != torch.int32:
         return None
     count = next((count for count in _WINDOW_COUNTS if 0 <= runs.reach < count * _WINDOW), math.inf)
-    if count * tokens > _MOST_LOOKUPS or tokens > 4:
+    if count * tokens > _MOST_LOOKUPS:
         return None
     windows = Tile("float32", _WINDOW, int(count))
     tiles = _Tiles(Tile("float32", _LANES, tokens), _ENTRIES, windows)
     stride = -(-runs.depth // _LANES) * _LANES + _WINDOW * windows.registers
-    given = _Operands(dtype, dtype, dtype if has_bias else None, dtype, torch.float32)
+    given = _Operands(dtype, dtype, dtype, dtype, torch.float32)
 
     def bind(threads: int) -> tuple[Launch, int]:
         tasks = 1 if threads == 1 else 4 * threads
-        return _kernel.bind(tasks, runs, tiles, _Cut(tasks, stride, WORKER), given), tokens * stride
+        return _kernel.bind(tasks, runs, tiles, _Cut(tasks, stride, int(has_bias), WORKER), given), tokens * stride
 
     return with_scratch(bind, len(runs.cols) * tokens, dtype)
