@@ -161,6 +161,7 @@ def test_a_loop_on_a_large_tensor_warns_once():
     assert len(found) == 1 and "A[rows, cols] = values" in str(found[0].message)
 
 
+@pytest.mark.full
 def test_under_vmap_and_compile():
     def assign(A, x):
         A[[0, 1], :, [2, 2]] = x

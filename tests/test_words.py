@@ -39,7 +39,8 @@ def test_reductions_have_torchs_ties_and_nan(dtype):
     for kind, name in itertools.product(CROWDED, names):
         S = _tied(kind, dtype)
         for dim in [(), *zip(range(S.ndim))] if S.ndim or name not in ("var", "std") else ():
-            actual, expected = getattr(S, name)(*dim), getattr(dense(S), name)(*dim)
+            x = dense(S).byte() if dtype == torch.bool and name.startswith("arg") else dense(S)  # torch refuses bools
+            actual, expected = getattr(S, name)(*dim), getattr(x, name)(*dim)
             assert type(actual) is type(expected)
             torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{name} {kind} {dim}")
         assert torch.equal(S.nonzero(), dense(S).nonzero())

@@ -79,7 +79,7 @@ def _all_but(pattern: Pattern, positions: Tensor) -> tuple[Pattern, IndexMap]:
 def _without(A: SparseTensor, target: Target) -> SparseTensor:
     """The entries that are not selected. Indexing finds the others, on a tensor whose values number them."""
     items = target.items[: len(target.items) - A.dense_dim]
-    inside = at_items(wrap(A.pattern, arange(A.nnz, A.values)), items).values
+    inside = at_items(wrap(A.pattern, arange(A.nnz, A.values)), A.pattern.grid, items).values
     if not len(inside):
         return wrap(A.pattern, A.values.clone())
     pattern, staying = _all_but(A.pattern, inside)

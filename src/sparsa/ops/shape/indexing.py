@@ -106,12 +106,11 @@ def normalised(index: object, shape: Sequence[int], device: torch.device) -> lis
 @untraced
 def indexed(A: SparseTensor, index: object) -> SparseTensor:
     """`A[index]`, always as a sparse tensor."""
-    return at_items(A, normalised(index, A.shape, A._values.device))
+    return at_items(A, shape := A.shape, normalised(index, shape, A._values.device))
 
 
-def at_items(A: SparseTensor, items: Sequence[Item]) -> SparseTensor:
-    """`A` at a normalised index. Integers and slices go first, then new dimensions, then index tensors."""
-    shape = A.shape
+def at_items(A: SparseTensor, shape: Sequence[int], items: Sequence[Item]) -> SparseTensor:
+    """`A`, of `shape`, at a normalised index. Integers and slices go first, then new dimensions, then index tensors."""
     basic, new_dims, arrays, dim = list[int | range](), list[int](), dict[int, Picks](), 0
     for item in items:
         if item is None:
