@@ -62,6 +62,12 @@ def test_affinity_follows_its_definition(backend, has_nodes, batch2, nnz2):
         )
 
 
+def test_sorted_graphs_give_a_coalesced_affinity():
+    A1, A2 = graph(2, 4, 4, nnz=11).coalesce(), graph(3, 3, nnz=6).coalesce()
+    K = affinity(A1, A2, None, rand(3, 1, A1.nnz, A2.nnz))
+    assert K.is_coalesced and sparsa.Pattern(K.indices, K.shape).is_coalesced
+
+
 def test_affinity_takes_blocks_channels_and_integers():
     A1, A2 = sparsa.eye(4).with_blocksize((2, 2)), sparsa.from_coo([[0, 1], [1, 0]], torch.ones(2, 3))
     nodes, edges = torch.randint(9, (4, 2)), torch.randint(9, (8, 2))

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import as_shape, as_tensor, broadcast
-from sparsa.create import from_csr
 from sparsa.entries import check_dense, check_device, check_matrix, pattern_of, without_values, wrap
 from sparsa.kernels.memory import as_dtype
 from sparsa.kernels.plans import take
 from sparsa.kernels.records import Edges
 from sparsa.ops.convert.storage import unblocked_pattern
-from sparsa.pattern import Pattern
+from sparsa.ops.operation import operation
+from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
 from sparsa.primitives.indices import IndexMap, arange, index_map, scattered
 from sparsa.primitives.matching import pair_edges
@@ -53,8 +53,11 @@ def _pairs(
     batch, (e1, e2), size = edge_shape[:-2], edge_shape[-2:], first.grid[-1] * second.grid[-1]
     shape, items = as_shape((*batch, size, size)), math.prod(batch)
     edges = _edges(first, batch, e1, "rows"), _edges(second, batch, e2, "columns")
-    indptr, cols, origins = pair_edges(*edges, items, has_node_scores)
-    pattern = from_csr(indptr, cols, cols.new_empty(len(cols), 0), (*shape, 0)).pattern
+    coords, indptr, origins = pair_edges(*edges, batch, has_node_scores)
+    pattern = trusted_pattern(
+        coords, shape, increasing=first.is_coalesced and second.is_coalesced and not has_node_scores
+    )
+    pattern.plans.know_row_pointers(pattern.key(range(len(shape) - 1)), indptr)
     return pattern, index_map(origins, items * (has_node_scores * size + e1 * e2), distinct=True)
 
 
@@ -74,6 +77,7 @@ def _scores(scores: Tensor, name: str, device: torch.device) -> Tensor:
     return scores
 
 
+@operation()
 @untraced
 def affinity(
     A1: SparseTensor | Pattern, A2: SparseTensor | Pattern, node_scores: Tensor | None, edge_scores: Tensor

@@ -14,6 +14,7 @@ from sparsa.matching.extents import Count, counts_of, extents_of, filled, result
 from sparsa.ops.convert.storage import unblocked
 from sparsa.primitives import bound, gather, spmm
 from sparsa.tensor import SparseTensor
+from sparsa.torch_internals import unwrapped
 
 
 def _padded_shape(K: SparseTensor, n1: Count, n2: Count, shape: Sequence[int] | None) -> tuple[int, ...]:
@@ -55,7 +56,7 @@ class Problem:
         self.product = bound(spmm, coords, *keys, tuple(Sizes(1)), self.extents.shape)
 
     def _lift(self, K: SparseTensor) -> Tensor | None:
-        least, greatest = map(float, torch.aminmax(K.values.detach()))
+        least, greatest = map(float, torch.aminmax(unwrapped(K.values.detach())))
         if not -math.inf < least <= greatest < math.inf:
             raise ValueError("K holds NaN or an infinity: to discourage a pair, give it a low finite node score")
         return K.amin((-2, -1)).clamp(max=0).neg().view(-1, 1, 1) if least < 0 else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsa.matching.extents import Count, checked_steps
 from sparsa.matching.linear import assign, even_balancer, on_host, oriented
 from sparsa.matching.problem import Problem
+from sparsa.ops.operation import operation
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import untraced
 
@@ -30,7 +31,7 @@ def _walker(problem: Problem) -> Callable[[Tensor], Tensor]:
     trace = torch.finfo(problem.values.dtype).tiny ** 0.5
 
     def walk(x: Tensor) -> Tensor:
-        x = torch.add(problem(x), x, alpha=trace)
+        x = problem(x).add_(x, alpha=trace)
         total = x.sum(_MATRIX, keepdim=True)
         return x / (total if problem.padding is None else total.masked_fill(total == 0, 1))
 
@@ -50,6 +51,7 @@ def _settled(step: Callable[[Tensor], Tensor], x: Tensor, steps: int, tolerance:
     return x
 
 
+@operation()
 @untraced
 def spectral(
     K: SparseTensor,
@@ -88,6 +90,7 @@ def spectral(
     return problem.result(_normalised(last + _normalised(x, 2), 2) if steps > 1 else last)
 
 
+@operation()
 @untraced
 def rrwm(
     K: SparseTensor,
@@ -146,6 +149,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.einsum("ij,ij->", a, b, dtype=np.float64))
 
 
+@operation()
 @untraced
 def ipfp(
     K: SparseTensor,

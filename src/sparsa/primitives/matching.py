@@ -1,29 +1,40 @@
 """What graph matching needs of the kernels: the pairs of two graphs' edges, and Sinkhorn's iteration."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from sparsa.kernels import matching as kernels
 from sparsa.kernels.backends import matching_kernels
-from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.memory import as_dtype, empty, index_dtype
 from sparsa.kernels.records import EdgePairs, Edges
 from sparsa.kernels.reference.matching import balanced
-from sparsa.primitives.indices import offsets_of
+from sparsa.primitives.indices import fill_ranges, offsets_of, unravel
 from sparsa.primitives.wiring import constant, fused
 
 
-def pair_edges(first: Edges, second: Edges, items: int, has_node_scores: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """An affinity matrix as compressed rows, and the place of each entry among the node and then the edge scores."""
+def pair_edges(
+    first: Edges, second: Edges, batch: Sequence[int], has_node_scores: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An affinity matrix's coordinates and row pointers, and each value's place among the node and edge scores."""
+    items, size = math.prod(batch), first.nodes * second.nodes
     degrees = first.indptr.diff().long().view(items, first.nodes, 1), second.indptr.diff().view(items, 1, second.nodes)
-    indptr = offsets_of(torch.mul(*degrees).flatten().add_(has_node_scores))
-    nnz, node_scores = int(indptr[-1]), has_node_scores * (len(indptr) - 1)
-    cols = empty((nnz,), indptr, index_dtype(first.nodes * second.nodes))
+    indptr = offsets_of(torch.mul(*degrees).view(-1).add_(has_node_scores))
+    nnz, node_scores = int(indptr[-1]), has_node_scores * items * size
+    coords = empty((len(batch) + 2, nnz), indptr, index_dtype(max((*batch, size))))
     origins = empty((nnz,), indptr, index_dtype(node_scores + items * first.width * second.width))
+    indptr = as_dtype(indptr, index_dtype(nnz))
     if nnz:
-        matching_kernels(indptr).pair_edges(EdgePairs(first, second, indptr, node_scores), cols, origins)
-    return indptr, cols, origins
+        matching_kernels(indptr).pair_edges(EdgePairs(first, second, indptr, node_scores), coords[-2:], origins)
+        if len(batch) == 1:
+            fill_ranges(indptr[::size].contiguous(), coords[0])
+        elif batch:
+            unravel(
+                fill_ranges(indptr[::size].contiguous(), empty((nnz,), indptr, index_dtype(items))), batch, coords[:-2]
+            )
+    return coords, indptr, origins
 
 
 _balance_gradient = constant(

@@ -6,15 +6,15 @@ from torch import Tensor
 from sparsa.kernels.records import EdgePairs, Launch
 
 
-def pair_edges(pairs: EdgePairs, cols: Tensor, origins: Tensor) -> None:
-    """List the column of each entry of an affinity matrix, and where its value lies among the scores.
+def pair_edges(pairs: EdgePairs, coords: Tensor, origins: Tensor) -> None:
+    """List the row and column of each entry of an affinity matrix, and where its value lies among the scores.
 
     Row `(item, i, a)` holds its node score, if there are any, and then each edge of `i` with each edge of `a`.
     """
-    first, second, indptr, node_scores = pairs
+    (first, second, indptr, node_scores), cols = pairs, coords[1]
     row = torch.repeat_interleave(indptr.diff(), output_size=len(cols)).long()
     rank = torch.arange(len(cols), device=cols.device) - indptr[row] - int(node_scores > 0)
-    cols.copy_(row % (first.nodes * second.nodes))
+    coords.copy_(row % (first.nodes * second.nodes))
     origins.copy_(row)
     if len(first.targets) and len(second.targets):
         item = row // (first.nodes * second.nodes)
