@@ -4,6 +4,7 @@ nav:
   - Model: index.md
   - Guide: guide.md
   - PyG: pyg.md
+  - Sampling: sampling.md
   - Messages: messages.md
   - Graphs: graphs.md
   - Modules: modules.md

@@ -1,7 +1,7 @@
 """Sampling and sampled training as PyG's users write them. pyg-lib's environment runs this too, so it has no sparsa."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,8 +81,8 @@ def epoch(
     workers: int = 0,
     loader_class: type = NeighborLoader,
     convert: Callable[[Module], object] = lambda model: model,
-) -> Callable[[], dict]:
-    """A call that trains a new model for one epoch, and gives its weights."""
+) -> Callable[..., GraphSAGE]:
+    """A call that trains a new model, by default for one epoch."""
     options = {
         "batch_size": task.batch_size,
         "shuffle": True,
@@ -91,14 +91,28 @@ def epoch(
     }
     loader = loader_class(Data(task.x, task.edge_index, y=task.y), task.fanouts, task.train, **options)
 
-    def train() -> dict:
+    def train(epochs: int = 1) -> GraphSAGE:
         torch.manual_seed(0)
         convert(model := task.model())
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-        for batch in loader:
+        for batch in (batch for _ in range(epochs) for batch in loader):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(forward(model, batch), batch.y[: batch.batch_size]).backward()
             optimizer.step()
-        return model.state_dict()
+        return model
 
     return train
+
+
+def weights_after_epoch(*script: Any) -> Callable[[], dict]:
+    """Likewise, with a result that another version of PyG can read."""
+    train = epoch(*script)
+    return lambda: train().state_dict()
+
+
+def accuracy_after(task: Task, epochs: int, **script: Any) -> float:
+    """The whole job: build a loader, train, and test on the nodes that were not trained on."""
+    model = epoch(task, **script)(epochs)
+    with torch.no_grad():
+        is_right = model(task.x, task.edge_index).argmax(1) == task.y
+    return float(is_right.sum() - is_right[task.train].sum()) / (len(task.y) - len(task.train))

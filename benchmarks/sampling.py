@@ -1,6 +1,6 @@
 """Sampled training: neighbours against pyg-lib, subgraphs against PyG, and whole epochs against both."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import scipy.sparse
@@ -129,10 +129,13 @@ def _epochs(device: str, ours: str, theirs: list[str]) -> Iterator[Contest]:
             (model := sparsa.pyg.accelerate(task.model())).load_state_dict(weights)
             return np.float32((model(task.x, task.edge_index).argmax(1) == task.y).float().mean())
 
-        train: Callable = scripts.epoch(
-            task, getattr(scripts, ours), 0, sparsa.pyg.NeighborLoader, sparsa.pyg.accelerate
-        )
-        peers = {f"PyG, {script}": Elsewhere(scripts.epoch, task, getattr(scripts, script)) for script in theirs}
+        make, own = scripts.weights_after_epoch, (sparsa.pyg.NeighborLoader, sparsa.pyg.accelerate)
+        train = make(task, getattr(scripts, ours), 0, *own)
+        peers = {
+            f"PyG, {script}, {workers} workers": Elsewhere(make, task, getattr(scripts, script), workers)
+            for script in theirs
+            for workers in ((0, 1) if script == theirs[-1] != "plain" else (0,))  # a worker can hide only the sampling
+        }
         label = f"{name}, {task.fanouts} × {task.hidden}"
         yield Contest(label, train, peers, comparable={"": accuracy}, tolerance=0.05)
 

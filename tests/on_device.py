@@ -213,3 +213,26 @@ def test_eigenvalues_and_matrix_functions(size):
         results.append([*outs, *torch.autograd.grad(sum(out.sin().sum() for out in outs), B.values)])
     assert all(x.device == DEVICE for x in results[1])
     torch.testing.assert_close([x.cpu() for x in results[1]], results[0], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"replace": True}, {"weighted": True}, {"weighted": True, "replace": True}])
+def test_samples_are_drawn_on_the_graphs_device(options):
+    A, found = make(Kind((30, 30), nnz=200)).abs(), []
+    for B in (A, A.to(DEVICE)):
+        torch.manual_seed(0)
+        with forced("reference"):
+            pieces = sparsa.graph.sample_neighbors(B, [3, 1], [3, 2], **options), sparsa.graph.subgraph(B, [3], 1)
+            matrices = [*(piece.adjacency for piece in pieces), B.sample(2, 0, **options)]
+        assert all(x.device == B.device for x in (*matrices, pieces[0].nodes, pieces[1].entries))
+        found.append([dense(matrix.cpu()) for matrix in matrices])
+    torch.testing.assert_close(*found)
+
+
+def test_the_loader_samples_where_the_graph_is():
+    from torch_geometric.data import Data
+
+    x, edges = torch.randn(30, 2), torch.randint(30, (2, 200))
+    batch = sparsa.pyg.NeighborLoader(Data(x.to(DEVICE), edges.to(DEVICE)), [3, 2], disjoint=True)([4, 4])
+    assert batch.x.device == batch.edge_index.device == batch.n_id.device == DEVICE
+    assert torch.equal(batch.n_id[batch.edge_index].cpu(), edges[:, batch.e_id.cpu()])
+    assert torch.equal(batch.x.cpu(), x[batch.n_id.cpu()])

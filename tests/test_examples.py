@@ -24,6 +24,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     [
         ("gcn.py --epochs 60", 85),
         ("gat.py --epochs 120", 80),
+        ("graphsage.py --nodes 3000 --epochs 10 --batch-size 128", 60),
         ("graph_classification.py --epochs 8", 90),
         ("graph_matching.py --nodes 40 --train 3", 0.9),
         ("lightgcn.py --epochs 15", 0.25),

@@ -138,7 +138,10 @@ class _Exponential(torch.autograd.Function):
         weights, wide = _pairings(series.degree, b), (*b.shape[:2], b.shape[2] * (series.degree + 1))
         for x in _backwards(step, b, series.steps):
             of_grad, of_x = torch.stack([*back.terms(grad * back.growth)], 3), torch.stack([*step.terms(x)], 3)
-            total, grad = total + step.systems.outer((of_grad @ weights).reshape(wide), of_x.reshape(wide)), of_grad.sum(3)
+            total, grad = (
+                total + step.systems.outer((of_grad @ weights).reshape(wide), of_x.reshape(wide)),
+                of_grad.sum(3),
+            )
         return total / series.steps, grad, None
 
     @staticmethod

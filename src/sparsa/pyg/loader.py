@@ -130,7 +130,10 @@ class NeighborLoader(NodeLoader):
             time_attr=time_attr is not None,
             temporal_strategy=temporal_strategy != "uniform",
             neighbor_sampler=neighbor_sampler is not None,
-            **{name: kwargs.get(name) is not None for name in ("collate_fn", "dataset", "custom_cls")},
+            custom_cls=kwargs.get("custom_cls") is not None,
+            # A trainer that builds a loader again, to give it another sampler, hands it back its own two.
+            collate_fn=not isinstance(kwargs.get("collate_fn"), _Collate | None),
+            dataset="dataset" in kwargs and "collate_fn" not in kwargs,
         )
         edges, kind = _edges_of(data), SubgraphType(subgraph_type if directed else "induced")
         if disjoint and kind == SubgraphType.induced:

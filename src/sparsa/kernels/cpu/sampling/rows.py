@@ -80,7 +80,7 @@ def weighted_with_replacement(row: Row, weights: Weights, out: Any) -> None:
     for slot in range(row.start, row.start + row.length):
         total += weight_of(weights, slot) / top
         last = slot if weight_of(weights, slot) > 0 else last
-    slot, reached, above = row.start - 1, 0.0, 1.0
+    slot, reached, above = row.start, weight_of(weights, row.start) / top, 1.0
     for draw in range(row.wanted):
         above *= math.exp(math.log(random_unit(row.stream, draw)) / (row.wanted - draw))
         while reached <= (1 - above) * total and slot < last:
