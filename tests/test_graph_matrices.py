@@ -80,6 +80,16 @@ def test_normalize_keeps_the_order_and_memory_follows_the_entries():
         normalize(A, self_loops=True)
 
 
+@pytest.mark.parametrize("scaling", ["sym", "rw"])
+def test_normalize_in_parts_on_any_threads(scaling, threads):
+    A, results = skewed(300, 300, nnz=100_000), []
+    for count in (1, 3):
+        threads(count)
+        results.append(normalize(A.with_values(A.values.abs()), scaling))
+    assert torch.equal(results[0].values, results[1].values)
+    torch.testing.assert_close(results[0].to_dense(), _scaled(A.with_values(A.values.abs()).to_dense(), scaling))
+
+
 @pytest.mark.full
 def test_degrees_in_other_types_and_under_transforms():
     star = sparsa.from_coo([[0] * 4, [0, 1, 2, 3]], torch.full((4,), 40000.0).half(), (4, 4))
@@ -93,6 +103,7 @@ def test_degrees_in_other_types_and_under_transforms():
         return normalize(A.with_values(values), self_loops=True).values
 
     torch.testing.assert_close(torch.vmap(run)(A.values[None])[0], run(A.values))
+    torch.testing.assert_close(torch.compile(run, backend="aot_eager")(A.values), run(A.values))
     leaf = A.values.clone().requires_grad_()
     assert torch.autograd.gradcheck(run, leaf, check_forward_ad=True) and torch.autograd.gradgradcheck(run, leaf)
 

@@ -10,18 +10,14 @@ from support import Layers
 import sparsa
 from sparsa.graph import knn, radius
 from sparsa.kernels.backends import forced
-from sparsa.kernels.cpu.graphs import neighbors, trees
+from sparsa.kernels.cpu.graphs import neighbors
 from sparsa.kernels.reference.graphs import neighbors as tiled
 
 
-@pytest.fixture(params=["scan", "tree", "both", "tiles"], autouse=True)
+@pytest.fixture(params=["unsorted", "tree", "tiles"], autouse=True)
 def way(request, monkeypatch):
-    def suits_scan(clouds, passes):
-        is_even = torch.arange(len(clouds.x_bounds) - 1) % 2 == 0
-        is_empty = (clouds.x_bounds.diff() == 0) | (clouds.y_bounds.diff() == 0)
-        return is_empty | {"scan": True, "tree": False, "both": is_even}[request.param]
-
-    monkeypatch.setattr(neighbors, "_suits_scan", suits_scan)
+    if request.param == "tree":
+        monkeypatch.setattr(neighbors, "LEAST_SORTED", {True: 12, False: 12})
     monkeypatch.setattr(tiled, "TILE", 5000)
     with forced("reference") if request.param == "tiles" else contextlib.nullcontext():
         yield request.param
@@ -79,7 +75,7 @@ def test_against_all_pairs(case):
         assert (A.values[1:] >= A.values[:-1] * (1 - 1e-6))[is_same_row].all()
     for cap in (None, 3, 10**12):
         assert_nearest(A := radius(r=r, max_num_neighbors=cap, **points), distances, cap, r)
-        assert A.is_coalesced or A.nnz == 0
+        assert A.indices[:-1].T.tolist() == sorted(A.indices[:-1].T.tolist())
 
 
 def test_points_far_apart_still_have_k_neighbours():
@@ -126,8 +122,7 @@ def test_other_types_and_scales():
     )
 
 
-def test_the_threads_do_not_matter(threads, monkeypatch):
-    monkeypatch.setattr(trees, "_LEAST_SHARE", 50)
+def test_the_threads_do_not_matter(threads):
     x, results = torch.randint(9, (600, 3)).float(), []
     for count in (1, 3):
         threads(count)

@@ -33,14 +33,6 @@ class Points(NamedTuple):
     dtype: torch.dtype  # of the distances
 
 
-class Search(NamedTuple):
-    """What a kernel searches, and the point and the query at each of its rows. `None` stands for the identity."""
-
-    clouds: Clouds
-    x_order: Tensor | None
-    y_order: Tensor | None
-
-
 def _as_points(points: Tensor, name: str, device: torch.device | None = None) -> Tensor:
     check_dense(points := as_tensor(points, name), name, device)
     if points.is_complex():
@@ -97,7 +89,7 @@ def _bounds_and_orders(points: Points, batch_x: Ids, batch_y: Ids) -> list[tuple
     return [(group.indptr.long(), group.order) for group in groups]
 
 
-def search_of(points: Points, batch_x: Ids, batch_y: Ids) -> Search:
+def clouds_of(points: Points, batch_x: Ids, batch_y: Ids) -> Clouds:
     """`points` sorted into the clouds that the ids name. Call it from a `structural` function."""
     found = _bounds_and_orders(points, batch_x, batch_y)
 
@@ -107,4 +99,4 @@ def search_of(points: Points, batch_x: Ids, batch_y: Ids) -> Search:
     (x_bounds, x_order), (y_bounds, y_order) = found[0], found[-1]
     x = in_order(points.x, x_order)
     y = x if points.is_self else in_order(points.y, y_order)
-    return Search(Clouds(x, y, x_bounds, y_bounds, points.is_self), x_order, y_order)
+    return Clouds(x, y, x_bounds, y_bounds, x_order, y_order, points.is_self)

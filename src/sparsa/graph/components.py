@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from sparsa.entries import pattern_of
-from sparsa.graph.degrees import check_square, ends
+from sparsa.graph.degrees import check_square, edges
 from sparsa.ops.convert.storage import unblocked_pattern
 from sparsa.ops.mapping import on_matrix
 from sparsa.ops.operation import operation
@@ -15,8 +15,7 @@ from sparsa.torch_internals import structural
 
 @structural
 def _labels(pattern: Pattern) -> Tensor:
-    rows, cols = ends(pattern)
-    labels = components(pattern.plans.ids(rows.key), pattern.plans.ids(cols.key), rows.key[-1]).view(pattern.grid[:-1])
+    labels = components(*edges(pattern)).view(pattern.grid[:-1])
     return labels if labels.ndim == 1 else labels - labels[..., :1]
 
 

@@ -1,21 +1,23 @@
 """Matrices that are scaled by the degrees: the normalised adjacency and the Laplacians."""
 
+import math
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from sparsa.entries import check_matrix, check_sparse, wrap
-from sparsa.kernels.memory import accumulator, as_dtype, empty
-from sparsa.kernels.plans import take
+from sparsa.kernels.memory import empty, require_room
+from sparsa.kernels.plans import Key
 from sparsa.ops.convert.storage import in_blocks_of, unblocked
 from sparsa.ops.mapping import on_matrix
 from sparsa.ops.operands import cast
 from sparsa.ops.operation import operation
-from sparsa.ops.structure import by_position, is_modest, selected
+from sparsa.ops.structure import is_modest, selected
 from sparsa.pattern import Pattern, trusted_pattern
-from sparsa.primitives import gather, segment_sum
-from sparsa.primitives.indices import IndexMap, arange, index_map, numbered, true_positions, unravel
+from sparsa.primitives import gather, normalized, segment_sum
+from sparsa.primitives.graphs import loopless
+from sparsa.primitives.indices import IndexMap, arange, numbered, true_positions, unravel
 from sparsa.tensor import SparseTensor
 
 Kind = Literal["sym", "rw"]
@@ -37,49 +39,49 @@ def _end_dims(pattern: Pattern) -> tuple[list[int], list[int]]:
     return [*batch, row], [*batch, col]
 
 
-def ends(pattern: Pattern) -> tuple[IndexMap, IndexMap]:
+def ends(pattern: Pattern) -> tuple[Key, Key]:
     """The node at each entry's row, and at its column, with the nodes of a batch numbered through."""
     rows, cols = _end_dims(pattern)
-    return by_position(pattern, rows), by_position(pattern, cols)
+    return pattern.key(rows), pattern.key(cols)
 
 
-def ends_in_use(pattern: Pattern) -> tuple[Tensor, IndexMap, IndexMap]:
-    """The coordinates of the nodes that have an entry, and `ends` with only those numbered."""
+def edges(pattern: Pattern) -> tuple[Tensor, Tensor, int]:
+    """The `ends` as numbers, and how many nodes there are."""
+    (rows, cols), plans = ends(pattern), pattern.plans
+    return plans.ids(rows), plans.ids(cols), rows[-1]
+
+
+def compacted(pattern: Pattern) -> tuple[Pattern, Tensor]:
+    """One graph on the nodes that have an entry, and one more that stands for all others; and where those nodes are."""
     sizes = (*pattern.grid[:-2], max(pattern.grid[-2:]))
-    nodes, (rows, cols) = numbered([pattern.columns(dims) for dims in _end_dims(pattern)], sizes)
-    return nodes, index_map(rows, nodes.shape[1]), index_map(cols, nodes.shape[1])
+    nodes, numbers = numbered([pattern.columns(dims) for dims in _end_dims(pattern)], sizes)
+    return trusted_pattern(torch.stack(numbers), (nodes.shape[1] + 1,) * 2), nodes.long()
 
 
-def _is_loop(pattern: Pattern) -> Tensor:
-    coords, axes = pattern.raw_coords, pattern.axes
-    return coords[axes[-2]] == coords[axes[-1]]
-
-
-def _write_loops(nodes: Tensor, grid: tuple[int, ...], out: Tensor) -> None:
-    out[:-1] = unravel(nodes, grid[:-1])
-    out[-1] = out[-2]
+def _loops(nodes: Tensor, grid: tuple[int, ...]) -> Tensor:
+    """The coordinates of the loops of some nodes."""
+    if len(grid) == 2:
+        return nodes.expand(2, -1)
+    rows = unravel(nodes, grid[:-1])
+    return torch.cat([rows, rows[-1:]])
 
 
 def _with_missing_loops(pattern: Pattern) -> Pattern:
-    rows, coords = ends(pattern)[0], pattern.columns()
-    lacks_loop = empty(rows.key[-1:], coords, torch.bool).fill_(True)
-    lacks_loop[take(pattern.plans.ids(rows.key), true_positions(_is_loop(pattern)))] = False
-    nodes = true_positions(lacks_loop)
-    extended = empty((len(coords), pattern.nnz + len(nodes)), coords)
-    extended[:, : pattern.nnz] = coords
-    _write_loops(nodes, pattern.grid, extended[:, pattern.nnz :])
-    return trusted_pattern(extended, pattern.grid)
+    coords, loops = pattern.columns(), _loops(loopless(*edges(pattern)), pattern.grid)
+    extended = empty((pattern.sparse_dim, pattern.nnz + loops.shape[1]), coords)
+    return trusted_pattern(torch.cat([coords, loops], 1, out=extended), pattern.grid, increasing=False)
 
 
 def _diagonal(pattern: Pattern) -> Pattern:
-    coords = empty((pattern.sparse_dim, ends(pattern)[0].key[-1]), pattern.raw_coords)
-    _write_loops(arange(coords.shape[1], coords), pattern.grid, coords)
-    return trusted_pattern(coords, pattern.grid, increasing=True)
+    count = ends(pattern)[0][-1]
+    require_room(f"a diagonal of {count:,} entries", count * 4 * pattern.sparse_dim, pattern.device)
+    return trusted_pattern(_loops(arange(count, pattern.raw_coords), pattern.grid), pattern.grid, increasing=True)
 
 
 def _off_diagonal(pattern: Pattern) -> tuple[Pattern, IndexMap] | None:
     """The entries that are not loops, or `None` if that is all of them."""
-    others = true_positions(~_is_loop(pattern))
+    rows, cols = (pattern.raw_coords[axis] for axis in pattern.axes[-2:])
+    others = true_positions(rows != cols)
     return None if len(others) == pattern.nnz else selected(pattern, others)
 
 
@@ -88,17 +90,9 @@ def _inexact(A: SparseTensor) -> SparseTensor:
 
 
 def _scaled(pattern: Pattern, values: Tensor, kind: Kind) -> Tensor:
-    rows, cols = ends(pattern)
-    if not is_modest(rows.key[-1], pattern.nnz):
-        _, rows, cols = pattern.derive(ends_in_use)
-    wide = as_dtype(values, accumulator(values.dtype))
-    degrees = segment_sum(wide, *rows)
-    is_zero = degrees == 0
-    degrees = degrees.masked_fill(is_zero, 1)  # or the gradient would be 0 × ∞
-    if kind == "rw":
-        return as_dtype(wide * gather(degrees.reciprocal().masked_fill(is_zero, 0), *rows), values.dtype)
-    scale = degrees.rsqrt().masked_fill(is_zero, 0)
-    return as_dtype(gather(scale, *rows).mul_(wide).mul_(gather(scale, *cols)), values.dtype)
+    if not is_modest(math.prod(pattern.grid[:-1]), pattern.nnz):
+        pattern = pattern.derive(compacted)[0]
+    return normalized(values, pattern.raw_coords, *ends(pattern), kind == "sym")
 
 
 @operation(on_matrix)
@@ -155,7 +149,7 @@ def laplacian(A: SparseTensor, kind: Kind | None = None) -> SparseTensor:
     if (others := pattern.derive(_off_diagonal)) is not None:
         pattern, values = others[0], gather(values, *others[1])
     if kind is None:
-        own = segment_sum(values, *ends(pattern)[0])
+        own = segment_sum(values, pattern.raw_coords, ends(pattern)[0])
     else:
         own, values = values.new_ones(diagonal.nnz, *A.dense_shape), _scaled(pattern, values, kind)
     return (wrap(diagonal, own) - wrap(pattern, values)).coalesce()

@@ -11,52 +11,25 @@ from torch import Tensor
 
 from sparsa.arguments import as_count
 from sparsa.entries import wrap
-from sparsa.graph.clouds import Ids, Points, Search, as_points, search_of
-from sparsa.kernels.memory import empty, index_dtype
-from sparsa.kernels.plans import take
+from sparsa.graph.clouds import Ids, Points, as_points, clouds_of
+from sparsa.kernels.memory import empty
 from sparsa.messages import propagate
 from sparsa.ops.operands import may_need_gradient
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives.graphs import nearest, within
-from sparsa.primitives.indices import arange, sorted_columns, true_positions, unravel
+from sparsa.primitives.indices import unravel
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced
 
 _MOST_IN_TABLE = 256  # a higher cap may be far above what any query finds, so no table is made for it
 
 
-def _nearest_pairs(search: Search, k: int, reach: float) -> Tensor:
-    """Each query's pairs in turn, nearest first."""
-    (x, y, bounds, _, is_self), x_order, y_order = search
-    k = min(k, int(bounds.diff().max()) - is_self)
-    pairs = empty((2, len(y), k), x, index_dtype(max(len(x), len(y))))
-    if k:
-        pairs[0] = arange(len(y), x)[:, None]
-        pairs[1, slice(None) if y_order is None else y_order] = nearest(search.clouds, k, reach).to(pairs.dtype)
-    pairs = pairs.flatten(1)
-    if k and pairs[1].max() == len(x):
-        pairs = take(pairs, true_positions(pairs[1] < len(x)))
-    if x_order is not None:
-        pairs[1] = take(x_order, pairs[1])
-    return pairs
-
-
-def _pairs_within(search: Search, reach: float) -> Tensor:
-    """Sorted pairs."""
-    pairs = within(search.clouds, reach)
-    for line, order in zip(pairs, (search.y_order, search.x_order)):
-        if order is not None:
-            line.copy_(take(order, line))
-    return sorted_columns(pairs, (len(search.clouds.y), len(search.clouds.x))).coords
-
-
 @structural
 def _searched(points: Points, batch_x: Ids, batch_y: Ids, k: int | None, reach: float) -> Pattern:
-    search, shape = search_of(points, batch_x, batch_y), (len(points.y), len(points.x))
+    clouds, shape = clouds_of(points, batch_x, batch_y), (len(points.y), len(points.x))
     if not min(shape):
-        return trusted_pattern(empty((2, 0), search.clouds.x, torch.int32), shape)
-    pairs = _pairs_within(search, reach) if k is None else _nearest_pairs(search, k, reach)
-    return trusted_pattern(pairs, shape, increasing=k is None)
+        return trusted_pattern(empty((2, 0), clouds.x, torch.int32), shape)
+    return trusted_pattern(within(clouds, reach) if k is None else nearest(clouds, k, reach), shape, increasing=False)
 
 
 def _squared_distance(y: Tensor, x: Tensor) -> Tensor:
@@ -115,7 +88,7 @@ def radius(
 ) -> SparseTensor:
     """The distances of at most `r` from each `y[i]` to the `x[j]`: `(*batch, M, N)`, differentiable in the points.
 
-    The result is coalesced.
+    The entries come row by row.
 
     Args:
         x: `(*batch, N, D)` points.
@@ -142,4 +115,4 @@ def radius(
         A = A.select_entries(A.values <= r)
     if cap is not None and k is None:
         A = -(-A).keep_largest(cap, 1)
-    return _batched(A.coalesce(), points)
+    return _batched(A, points)

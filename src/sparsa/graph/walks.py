@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import as_count
-from sparsa.graph.degrees import ends_in_use
+from sparsa.graph.degrees import compacted
 from sparsa.graph.sampling import as_graph, as_nodes, rows_of
 from sparsa.kernels.graphs import Bias, Walks
 from sparsa.kernels.memory import empty
 from sparsa.kernels.randomness import draw_seed
 from sparsa.ops.structure import is_modest
-from sparsa.pattern import Pattern, trusted_pattern
+from sparsa.pattern import Pattern
 from sparsa.primitives.graphs import checked_ids, places_among, sorted_rows, walk
 from sparsa.primitives.sampling import as_weights
 from sparsa.tensor import SparseTensor
@@ -33,17 +33,11 @@ def _bias(p: float, q: float) -> Bias | None:
     return None if p == q == 1 else Bias(*[max(float(least) / float(value), _LEAST_FACTOR) for value in (p, 1, q)])
 
 
-def _compacted(pattern: Pattern) -> tuple[Pattern, Tensor]:
-    """The graph on the nodes that have an entry, with one more to stand for all others; and those nodes."""
-    nodes, *ends = ends_in_use(pattern)
-    return trusted_pattern(torch.cat([end.coords for end in ends]), (nodes.shape[1] + 1,) * 2), nodes[0].long()
-
-
 def _walked(pattern: Pattern, walks: Walks) -> Tensor:
     if not pattern.nnz or not len(walks.starts):
         return empty((len(walks.starts), walks.length + 1), walks.starts).copy_(walks.starts[:, None])
     if not is_modest(pattern.grid[0], pattern.nnz):
-        compact, nodes = pattern.derive(_compacted)
+        compact, (nodes,) = pattern.derive(compacted)
         paths = _walked(compact, walks._replace(starts=places_among(nodes, walks.starts)))
         return nodes[paths.clamp(max=len(nodes) - 1)].where(paths < len(nodes), walks.starts[:, None])
     needs_sorting = walks.bias is not None and not pattern.is_coalesced

@@ -84,9 +84,16 @@ class GraphKernels(Protocol):
     def permutation(self, seed: int, out: Tensor, /) -> None: ...
     def unstored_columns(self, rows: Rows, given: Tensor, seed: int, /) -> Tensor: ...
     def components(self, rows: Tensor, cols: Tensor, count: int, /) -> Tensor: ...
+    def loopless(self, rows: Tensor, cols: Tensor, count: int, /) -> Tensor: ...
     def is_among_least(self, rows: Rows, keys: Tensor, k: int, /) -> Tensor: ...
-    def nearest(self, clouds: Clouds, k: int, reach: float, /) -> Tensor: ...
+    def nearest(self, clouds: Clouds, reach: float, out: Tensor, /) -> None: ...
     def within(self, clouds: Clouds, reach: float, /) -> Tensor: ...
+
+
+class DegreeKernels(Protocol):
+    """Scaling by degrees, fused."""
+
+    def normalize(self, rows: Tensor, cols: Tensor | None, values: Tensor, scale: Tensor, /) -> Tensor: ...
 
 
 class AttentionKernels(Protocol):
@@ -186,6 +193,11 @@ def graph_kernels(tensor: Tensor) -> GraphKernels:
     """The kernels for the device of `tensor`. A GPU runs the reference."""
     require_data(tensor)
     return _load("cpu.graphs" if _name_for_device(tensor) == "cpu" else "reference.graphs")
+
+
+def degree_kernels() -> DegreeKernels:
+    """The CPU's. Other devices compose the primitives."""
+    return _load("cpu.graphs")
 
 
 def attention_kernels(tensor: Tensor) -> AttentionKernels | None:

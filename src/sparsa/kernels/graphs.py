@@ -26,12 +26,14 @@ class Walks(NamedTuple):
 class Clouds(NamedTuple):
     """Points `x` and queries `y`, contiguous in float32 or float64. Neither is empty, and no square overflows.
 
-    Cloud `c` has the rows `x_bounds[c]:x_bounds[c + 1]` of `x`, and likewise of `y`. If `is_self`, the queries are the
-    points, and none finds itself.
+    Cloud `c` has the rows `x_bounds[c]:x_bounds[c + 1]` of `x`, and likewise of `y`. Results name a row by its id,
+    where `None` is the identity. If `is_self`, the queries are the points, and none finds itself.
     """
 
     x: Tensor
     y: Tensor
     x_bounds: Tensor
     y_bounds: Tensor
+    x_ids: Tensor | None
+    y_ids: Tensor | None
     is_self: bool

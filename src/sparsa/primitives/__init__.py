@@ -2,6 +2,7 @@
 
 from sparsa.primitives.attention import attention
 from sparsa.primitives.calls import bound
+from sparsa.primitives.degrees import normalized
 from sparsa.primitives.layers import linear, linear_with_bias
 from sparsa.primitives.products import contiguous, sampled, spgemm, spmm, spmm_extreme
 from sparsa.primitives.segments import gather, segment_count, segment_extreme, segment_sum, softmax

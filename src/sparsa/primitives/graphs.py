@@ -6,9 +6,10 @@ from torch import Tensor
 from sparsa.kernels.backends import graph_kernels, index_kernels
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.graphs import Clouds, Walks
-from sparsa.kernels.memory import empty, packed
+from sparsa.kernels.memory import empty, index_dtype, packed
 from sparsa.kernels.plans import Key, Plans, take
 from sparsa.kernels.records import OUTSIDE
+from sparsa.primitives.indices import arange, true_positions
 
 
 def checked_ids(ids: Tensor, count: int, name: str, of: str) -> Tensor:
@@ -70,6 +71,11 @@ def components(rows: Tensor, cols: Tensor, count: int) -> Tensor:
     return graph_kernels(rows).components(rows, cols, count)
 
 
+def loopless(rows: Tensor, cols: Tensor, count: int) -> Tensor:
+    """Those of `count` nodes that no entry joins to themselves, in order."""
+    return graph_kernels(rows).loopless(rows, cols, count)
+
+
 def is_among_least(rows: Rows, keys: Tensor, k: int) -> Tensor:
     """Whether each entry's integer key is among the `k` least of its row. The first wins a tie."""
     if not (k and rows.nnz):
@@ -78,10 +84,17 @@ def is_among_least(rows: Rows, keys: Tensor, k: int) -> Tensor:
 
 
 def nearest(clouds: Clouds, k: int, reach: float) -> Tensor:
-    """`(len(y), k)` rows of `x` within `reach`, nearest first, and `len(x)` where there are too few."""
-    return graph_kernels(clouds.x).nearest(clouds, k, reach)
+    """`(2, pairs)`, query by query: it, and one of its `k` nearest points within `reach`. The nearest comes first."""
+    x, count, k = clouds.x, len(clouds.y), min(k, int(clouds.x_bounds.diff().max()) - clouds.is_self)
+    pairs = empty((2, count, k), x, index_dtype(max(len(x), count)))
+    if not k:
+        return pairs.flatten(1)
+    pairs[0] = arange(count, x)[:, None]
+    graph_kernels(x).nearest(clouds, reach, pairs[1])
+    pairs, is_full = pairs.flatten(1), pairs[1, :, -1].max() < len(x)
+    return pairs if is_full else take(pairs, true_positions(pairs[1] < len(x)))
 
 
 def within(clouds: Clouds, reach: float) -> Tensor:
-    """`(2, pairs)` in no order: a query, and a row of `x` within its `reach`."""
+    """`(2, pairs)`, query by query: it, and a point within its `reach`."""
     return graph_kernels(clouds.x).within(clouds, reach)

@@ -1,53 +1,80 @@
-"""Neighbour search: a tree for each cloud where one pays, and a single scan for all the others."""
+"""Neighbour search. SciPy's k-d tree sorts each large cloud into compact runs, and one kernel searches all clouds.
 
-from collections.abc import Iterator
+The tree's own queries take one point at a time, and for a radius one thread. They were several times slower.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.kernels.cpu.graphs import scan, trees
+from sparsa.kernels.cpu.graphs.boxes import boxes_of
+from sparsa.kernels.cpu.graphs.scan import MOST_IN_LEAF, QUERIES, Given, Lists, scan, scratch_vectors
+from sparsa.kernels.cpu.moves import fill_ranges
+from sparsa.kernels.cpu.runtime import WORKER
+from sparsa.kernels.cpu.simd import Tile
+from sparsa.kernels.cpu.threads import thread_count
+from sparsa.kernels.cpu.tiles import lanes_of
 from sparsa.kernels.graphs import Clouds
-from sparsa.kernels.memory import empty, index_dtype
+from sparsa.kernels.memory import empty, index_dtype, require_room, zeros
 
-# Costs, in the time that a scan takes for one dimension of one pair.
-_PAIR = 3  # a scan's own, for each pair
-_BUILD = 20_000  # a tree's, for each point
-_QUERY, _GROWTH = 10_000, 1.7  # a query's, which grows by that factor with each dimension
-_MOST_DIMS = 64  # past these the growth would overflow, and has long decided
-
-
-def _suits_scan(clouds: Clouds, passes: int) -> Tensor:
-    points, queries = (np.diff(bounds.numpy()).astype(float) for bounds in (clouds.x_bounds, clouds.y_bounds))
-    dims = clouds.x.shape[1]
-    by_tree = points * _BUILD + queries * _QUERY * _GROWTH ** min(dims, _MOST_DIMS)
-    return torch.from_numpy(passes * points * queries * (dims + _PAIR) <= by_tree)
+FEW_DIMS = 12
+# With so many points and queries, a tree pays. In many dimensions it may prune nothing, so it must cost little.
+LEAST_SORTED = {True: 2048, False: 32768}
+_EACH = {True: 16, False: MOST_IN_LEAF}  # points in a leaf
+_EXACT_IDS = 1 << 24  # the numbers of points travel in floating-point lanes, and float32 holds so many
+_PAIR_BYTES = 16  # with its distance
+_QUICKLY_COUNTED = 1 << 30  # pairs
 
 
-def _others(clouds: Clouds, is_scanned: Tensor) -> Iterator[tuple[slice, slice, tuple[Tensor, Tensor | None]]]:
-    """The rows of `x` and of `y` in each cloud that gets a tree, and those points."""
-    for cloud in np.flatnonzero(~is_scanned.numpy()):
-        x, y = (slice(*bounds[cloud : cloud + 2].tolist()) for bounds in (clouds.x_bounds, clouds.y_bounds))
-        yield x, y, (clouds.x[x], None if clouds.is_self else clouds.y[y])
+def _in_tree_order(points: Tensor, ids: Tensor | None, bounds: Tensor, clouds: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The points with those of some `clouds` sorted, and the id of each. One more id, the count, stands for none."""
+    order = np.arange(len(points) + 1)
+    for cloud in clouds:
+        from scipy.spatial import KDTree
+
+        start, stop = bounds[cloud : cloud + 2].tolist()
+        tree = KDTree(points[start:stop].numpy(), leafsize=16, balanced_tree=False, compact_nodes=False)
+        order[start:stop] = tree.indices + start
+    points = torch.from_numpy(points.numpy().take(order[:-1], 0)) if len(clouds) else points
+    if ids is not None:
+        order[:-1] = ids.numpy()[order[:-1]]
+    return points, torch.from_numpy(order)
 
 
-def nearest(clouds: Clouds, k: int, reach: float) -> Tensor:
-    """`(len(y), k)` rows of `x` within `reach`, nearest first, and `len(x)` where there are too few."""
-    count, is_scanned = len(clouds.x), _suits_scan(clouds, 1)
-    out = empty((len(clouds.y), k), clouds.x, index_dtype(count))
-    if is_scanned.any():
-        scan.nearest(clouds, is_scanned, reach, out)
-    for x, y, points in _others(clouds, is_scanned):
-        out[y] = trees.nearest(*points, k, reach)
-        if x != slice(0, count):
-            out[y].add_(x.start).masked_fill_(out[y] == x.stop, count)
-    return out
+def _prepared(clouds: Clouds, k: int, reach: float) -> tuple[int, Given]:
+    """The number of tasks, and what they search."""
+    (x, y, x_bounds, y_bounds, x_ids, y_ids, is_self), dims = clouds, clouds.x.shape[1]
+    large = np.flatnonzero(
+        np.minimum(*(np.diff(b.numpy()) for b in (x_bounds, y_bounds))) >= LEAST_SORTED[dims <= FEW_DIMS]
+    )
+    dtype = x.dtype if len(x) <= _EXACT_IDS else torch.float64
+    x, x_ids = _in_tree_order(x.to(dtype), x_ids, x_bounds, large)
+    y, y_ids = (x, x_ids) if is_self else _in_tree_order(y.to(dtype), y_ids, y_bounds, large)
+    tile = Tile(str(dtype).removeprefix("torch."), 2 * lanes_of(dtype))  # with four points, eight sums are in flight
+    tasks, room = -(-len(y) // QUERIES), tile.lanes * scratch_vectors(dims, k)
+    scratch, limit = empty((thread_count(tasks), room), x), max(reach * reach, torch.finfo(dtype).tiny)
+    return tasks, Given(
+        tile=tile, boxes=boxes_of(x, _EACH[dims <= FEW_DIMS]), y=y, clouds=len(x_bounds) - 1,
+        x_bounds=x_bounds, y_bounds=y_bounds, x_ids=x_ids, y_ids=y_ids, is_self=int(is_self),
+        k=k, limit=limit, scratch=scratch, room=room,
+    )  # fmt: skip
+
+
+def nearest(clouds: Clouds, reach: float, out: Tensor) -> None:
+    """Fill each query's row of `out` with the points within `reach`, nearest first, and then with `len(x)`."""
+    tasks, given = _prepared(clouds, out.shape[1], reach)
+    scan(tasks, 0, WORKER, given, out, None)
 
 
 def within(clouds: Clouds, reach: float) -> Tensor:
-    """`(2, pairs)` in no order: a query, and a row of `x` within its `reach`."""
-    is_scanned, dtype = _suits_scan(clouds, 2), index_dtype(max(len(clouds.x), len(clouds.y)))
-    parts = [scan.within(clouds, is_scanned, reach)] if is_scanned.any() else []
-    for x, y, points in _others(clouds, is_scanned):
-        parts += trees.within(*points, reach, torch.tensor([[y.start], [x.start]], dtype=dtype))
-    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    """`(2, pairs)`, query by query: it, and a point within its `reach`. One pass counts them and another lists them."""
+    (tasks, given), dtype = _prepared(clouds, 1, reach), index_dtype(max(len(clouds.x), len(clouds.y)))
+    offsets, done = zeros((len(clouds.y) + 1,), clouds.x, torch.int64), 0
+    while done < tasks:  # in growing parts, so that too many pairs are soon refused
+        part = min(max(done, _QUICKLY_COUNTED // (QUERIES * len(clouds.x)), 8), tasks - done)
+        scan(part, done, WORKER, given, None, Lists(offsets[1:], 0, empty((0,), offsets, dtype)))
+        done, total = done + part, int(offsets.sum())
+        require_room(f"a list of at least {total:,} pairs", total * _PAIR_BYTES, offsets.device)
+    fill_ranges(offsets.cumsum_(0), (pairs := empty((2, total), offsets, dtype))[0])
+    scan(tasks, 0, WORKER, given, None, Lists(offsets, 1, pairs[1]))
+    return pairs

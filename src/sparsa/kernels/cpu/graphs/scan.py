@@ -1,240 +1,216 @@
-"""Neighbour search by measuring every pair of a cloud, with one query in each lane of a vector.
-
-A tile sums squared differences, and not the products that a matrix multiplication would give. That costs a subtraction
-for each product, and loses no digits however far the points are from the origin.
-"""
+"""The kernel of a neighbour search. Queries go together, one in each lane, through the boxes that any can reach."""
 
 import math
 from typing import Any, NamedTuple
 
-import torch
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
-from torch import Tensor
-
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import lower_bound
-from sparsa.kernels.cpu.pointers import I64, count_bits, trailing_zeros
-from sparsa.kernels.cpu.runtime import WORKER, Kernel
-from sparsa.kernels.cpu.simd import Tile, fma, load, size, splat, store
-from sparsa.kernels.cpu.threads import thread_count
-from sparsa.kernels.cpu.tiles import lanes_of
-from sparsa.kernels.graphs import Clouds
-from sparsa.kernels.memory import empty, index_dtype, zeros
+from sparsa.kernels.cpu.graphs.boxes import Boxes, bits_below, to_box, to_points, where_below
+from sparsa.kernels.cpu.pointers import count_bits, prefetch, stack_zeros, trailing_zeros
+from sparsa.kernels.cpu.runtime import Kernel
+from sparsa.kernels.cpu.simd import load, size, splat, store
 
-_QUERIES = 128  # in a task; they share each point while it is in the first cache
-_EXACT_IDS = 1 << 24  # the ids of neighbours travel in floating-point lanes, and float32 holds so many
+QUERIES = 128  # in a task
+MOST_IN_LEAF = 64
+_EXACT_BITS = 16  # of a mask that a floating-point lane adds up
 
 
-class _Given(NamedTuple):
-    """`Clouds`, of which only the `chosen` are searched for squared distances under `limit`."""
+class Given(NamedTuple):
+    """`Clouds`, searched for the `k` least squared distances under `limit`. Each thread has `room` of `scratch`."""
 
     tile: Any
-    x: Any
+    boxes: Boxes
     y: Any
-    dims: int
     clouds: int
     x_bounds: Any
     y_bounds: Any
-    chosen: Any
+    x_ids: Any
+    y_ids: Any
     is_self: int
-    limit: float
-
-
-class _Nearest(NamedTuple):
-    """The `k` best of each query so far, as sorted vectors of `squares` and of `ids`; and the table to fill."""
-
     k: int
+    limit: float
+    scratch: Any
+    room: int
+
+
+class Lists(NamedTuple):
+    """Where each query's points start in `out`. Unless it `is_filled`, their counts are put in the place of that."""
+
+    starts: Any
+    is_filled: int
+    out: Any
+
+
+class _Lanes(NamedTuple):
+    """Vectors for the `count` queries from `first` on: their coordinates, their `k` sorted neighbours, and a leaf.
+
+    A search for all within the limit has one neighbour that stays at the limit, and counts in the place of its id.
+    """
+
+    first: int
+    count: int  # type: ignore[assignment]
+    queries: Any
     squares: Any
     ids: Any
-    out: Any
+    measured: Any
 
 
-class _Pairs(NamedTuple):
-    """The next slot of each task, and a list of `room` pairs. With no room, they are only counted."""
-
-    cursors: Any
-    room: int
-    out: Any
-
-
-@intrinsic
-def _bits_below(typing: Any, a: Any, b: Any) -> Any:
-    """A word with a bit for each lane of one register in which `a < b`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = builder.fcmp_ordered("<", *a.split(builder, args[0]), *a.split(builder, args[1]))
-        return builder.zext(builder.bitcast(lanes, ir.IntType(a.tile.lanes)), I64)
-
-    return types.int64(a, a), generate
-
-
-@intrinsic
-def _where_below(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        left, right, *choices = (a.split(builder, argument)[0] for argument in args)
-        return a.join(builder, [builder.select(builder.fcmp_ordered("<", left, right), *choices)])
-
-    return a(a, a, a, a), generate
+def scratch_vectors(dims: int, k: int) -> int:
+    """How many vectors a thread needs."""
+    return dims + 2 * k + MOST_IN_LEAF
 
 
 @helper
-def _add_square(total: Any, queries: Any, coordinate: float) -> Any:
-    difference = queries - splat(coordinate, queries)
-    return fma(difference, difference, total)
-
-
-@helper
-def _squares(given: _Given, queries: Any, point: int, last: int) -> tuple:
-    """The squared distances from a vector of queries to four points, of which those past `last` repeat it."""
-    zero, dims = given.tile, given.dims
-    x0, x1, x2 = point * dims, min(point + 1, last) * dims, min(point + 2, last) * dims
-    x3, a, b, c, d = min(point + 3, last) * dims, zero, zero, zero, zero
-    for dim in range(dims):
-        y, x = load(queries, dim * size(zero), zero, size(zero)), given.x + dim
-        a, b = _add_square(a, y, x[x0]), _add_square(b, y, x[x1])
-        c, d = _add_square(c, y, x[x2]), _add_square(d, y, x[x3])
-    return a, b, c, d
-
-
-@helper
-def _insert(best: Any, offset: int, new: Any, point: int) -> None:
-    """Put a point in its place in each lane's list. Those after it move down."""
-    if best is None:
-        return
-    width, (k, squares, ids, _) = size(new), best
-    at = offset * k + (k - 1) * width
-    held = load(squares, at, new, width)
-    if not _bits_below(new, held):
-        return
-    held_id, new_id = load(ids, at, new, width), splat(point, new)
-    while at > offset * k:
-        above, above_id = load(squares, at - width, new, width), load(ids, at - width, new, width)
-        store(squares, at, _where_below(new, above, above, _where_below(new, held, new, held)), width)
-        store(ids, at, _where_below(new, above, above_id, _where_below(new, held, new_id, held_id)), width)
-        at, held, held_id = at - width, above, above_id
-    store(squares, at, _where_below(new, held, new, held), width)
-    store(ids, at, _where_below(new, held, new_id, held_id), width)
-
-
-@helper
-def _list(pairs: Any, slot: int, first: int, point: int, bits: int) -> int:
-    """Add the pairs of a point and the queries from `first` on that `bits` marks. Gives the next slot."""
-    if pairs is None:
-        return 0
-    left, at = bits if pairs.room else 0, slot
-    while left:
-        pairs.out[at], pairs.out[pairs.room + at] = first + trailing_zeros(left), point
-        at, left = at + 1, left & left - 1
-    return slot + count_bits(bits)
-
-
-@helper
-def _scattering_stride(count: int) -> int:
-    """A step that visits each of `count` places in no order. In sorted data, each point would beat the one before."""
-    stride = int(0.618 * count) + 1
-    while math.gcd(stride, count) > 1:
-        stride += 1
-    return stride
-
-
-@helper
-def _search(given: _Given, cloud: int, run: range, lanes: Any, best: Any, pairs: Any, slot: int) -> int:
-    """Offer each point of a cloud to a `run` of its queries. `lanes` holds them, after a vector of 0, 1, 2..."""
-    start, stop, zero, width = given.x_bounds[cloud], given.x_bounds[cloud + 1], given.tile, size(given.tile)
-    quartets, turn, numbers = (stop - start + 3) // 4, 0, load(lanes, 0, zero, width)
-    stride, limits, never = _scattering_stride(quartets), splat(given.limit, zero), splat(math.inf, zero)
-    for _ in range(quartets):
-        quartet, turn = start + 4 * turn, turn + stride - quartets * (turn + stride >= quartets)
-        for offset in range(0, run.stop - run.start, width):
-            first = run.start + offset
-            a, b, c, d = _squares(given, lanes + (width + offset * given.dims), quartet, stop - 1)
-            for point in range(quartet, min(quartet + 4, stop)):
-                if given.is_self & (first <= point) & (point < first + width):
-                    a = _where_below(_add_square(zero, numbers, point - first), splat(1, zero), never, a)
-                _insert(best, offset, a, point)
-                slot = _list(pairs, slot, first, point, _bits_below(a, limits))
-                a, b, c = b, c, d
-    return slot
-
-
-@helper
-def _load_queries(given: _Given, run: range, lanes: Any) -> None:
+def _lanes(given: Given, worker: int, run: range, blank: int) -> _Lanes:
     """Lanes that are left over get a query at infinity, which finds nothing."""
-    width, dims, count = size(given.tile), given.dims, run.stop - run.start
+    width, dims, queries = size(given.tile), given.boxes.dims, given.scratch + worker * given.room
+    first, count, squares = run.start, run.stop - run.start, queries + dims * width
     for lane in range(width):
-        lanes[lane] = lane
-    for query in range((count + width - 1) // width * width):
-        column = lanes + (width + query // width * width * dims + query % width)
         for dim in range(dims):
-            column[dim * width] = given.y[(run.start + query) * dims + dim] if query < count else math.inf
+            queries[dim * width + lane] = given.y[(first + lane) * dims + dim] if lane < count else math.inf
+    for at in range(0, given.k * width, width):
+        store(squares, at, splat(given.limit, given.tile), width)
+        store(squares, given.k * width + at, splat(blank, given.tile), width)
+    return _Lanes(first, count, queries, squares, squares + given.k * width, squares + 2 * given.k * width)
 
 
 @helper
-def _emptied(best: Any, worker: int, given: _Given, run: range) -> Any:
-    """A thread's own lists, filled with a point that does not exist."""
-    if best is None:
-        return None
-    width, (k, squares, ids, out), own = size(given.tile), best, worker * _QUERIES * best.k
-    for at in range(own, own + (run.stop - run.start + width - 1) // width * width * k):
-        squares[at], ids[at] = given.limit, given.x_bounds[given.clouds]
-    return _Nearest(k, squares + own, ids + own, out)
+def _insert(lanes: _Lanes, k: int, new: Any, point: int) -> None:
+    """Put a point in its place in each lane's list. Those after it move down."""
+    width, squares, ids, new_id = size(new), lanes.squares, lanes.ids, splat(point, new)
+    held, held_id = load(squares, (k - 1) * width, new, width), load(ids, (k - 1) * width, new, width)
+    for at in range((k - 1) * width, 0, -width):
+        above, above_id = load(squares, at - width, new, width), load(ids, at - width, new, width)
+        store(squares, at, where_below(new, above, above, where_below(new, held, new, held)), width)
+        store(ids, at, where_below(new, above, above_id, where_below(new, held, new_id, held_id)), width)
+        held, held_id = above, above_id
+    store(squares, 0, where_below(new, held, new, held), width)
+    store(ids, 0, where_below(new, held, new_id, held_id), width)
 
 
 @helper
-def _write(best: Any, run: range, width: int) -> None:
-    if best is not None:
-        for query in range(run.stop - run.start):
-            column = best.ids + (query // width * width * best.k + query % width)
-            for place in range(best.k):
-                best.out[(run.start + query) * best.k + place] = int(column[place * width])
+def _measure(given: Given, lanes: _Lanes, start: int, stop: int) -> None:
+    """The squared distances to the points of a leaf. A query is infinitely far from itself."""
+    width = size(given.tile)
+    for first in range(start, stop, 4):
+        (a, b, c, d), out = to_points(given.boxes, first, stop - 1, lanes.queries, given.tile), lanes.measured
+        store(out, (first - start) * width, a, width)
+        store(out, (first - start + 1) * width, b, width)
+        store(out, (first - start + 2) * width, c, width)
+        store(out, (first - start + 3) * width, d, width)
+    for point in range(max(start, lanes.first), min(stop, lanes.first + lanes.count) if given.is_self else 0):
+        lanes.measured[(point - start) * width + point - lanes.first] = math.inf
 
 
-def _scan(task: int, worker: int, given: _Given, scratch: Any, best: Any, pairs: Any) -> None:
-    first, last = task * _QUERIES, min((task + 1) * _QUERIES, given.y_bounds[given.clouds])
-    cloud, lanes = (
-        lower_bound(given.y_bounds, given.clouds, first + 1) - 1,
-        scratch + worker * _QUERIES * (given.dims + 1),
-    )
-    slot = 0 if pairs is None else pairs.cursors[task]
+@helper
+def _tally(given: Given, lanes: _Lanes, first: int, last: int, growth: int) -> Any:
+    """For each lane, the sum of `growth ** n` over the measured points `first + n` that are within the limit."""
+    zero, width = given.tile, size(given.tile)
+    total, term, limits = zero, splat(1, zero), splat(given.limit, zero)
+    for point in range(first, last):
+        total = total + where_below(load(lanes.measured, point * width, zero, width), limits, term, zero)
+        term = term * splat(growth, zero)
+    return total
+
+
+@helper
+def _list(given: Given, lanes: _Lanes, lists: Lists, start: int, count: int) -> None:
+    """Add a leaf's points to the lists of the queries in reach, a query at a time."""
+    for first in range(0, count, _EXACT_BITS):
+        masks = _tally(given, lanes, first, min(first + _EXACT_BITS, count), 2)
+        store(lanes.ids, 0, masks, size(masks))
+        finders, ids = bits_below(given.tile, masks), given.x_ids + (start + first)
+        while finders:
+            lane, finders = trailing_zeros(finders), finders & finders - 1
+            bits, query = int(lanes.ids[lane]), given.y_ids[lanes.first + lane]
+            slot = lists.starts[query]
+            while bits:
+                lists.out[slot], slot, bits = ids[trailing_zeros(bits)], slot + 1, bits & bits - 1
+            lists.starts[query] = slot
+
+
+@helper
+def _scan_leaf(given: Given, lanes: _Lanes, lists: Any, start: int, stop: int) -> None:
+    _measure(given, lanes, start, stop)
+    zero, width = given.tile, size(given.tile)
+    if lists is None:
+        for point in range(start, stop):
+            new = load(lanes.measured, (point - start) * width, zero, width)
+            if bits_below(new, load(lanes.squares, (given.k - 1) * width, zero, width)):
+                _insert(lanes, given.k, new, point)
+    elif lists.is_filled:
+        _list(given, lanes, lists, start, stop - start)
+    else:
+        store(lanes.ids, 0, load(lanes.ids, 0, zero, width) + _tally(given, lanes, 0, stop - start, 1), width)
+
+
+@helper
+def _is_right_nearer(given: Given, lanes: _Lanes, node: int) -> bool:
+    left = to_box(given.boxes, 2 * node, lanes.queries, given.tile)
+    right = to_box(given.boxes, 2 * node + 1, lanes.queries, given.tile)
+    return count_bits(bits_below(right, left)) > count_bits(bits_below(left, right))
+
+
+@helper
+def _search(given: Given, lanes: _Lanes, lists: Any, start: int, stop: int) -> None:
+    """Offer the points `start:stop` that are in reach. Near boxes go first, so that the reach soon shrinks."""
+    boxes, width, nodes, spans, depth = given.boxes, size(given.tile), stack_zeros(64), stack_zeros(64), start < stop
+    node, last, span = boxes.leaves + start // boxes.each, boxes.leaves + (stop - 1) // boxes.each, boxes.each
+    while node < last:
+        node, last, span = node >> 1, last >> 1, 2 * span
+    nodes[0], spans[0] = node, span
+    while depth:
+        depth -= 1
+        node, span = nodes[depth], spans[depth]
+        first = node * span - boxes.leaves * boxes.each
+        worst = load(lanes.squares, (given.k - 1) * width, given.tile, width)
+        if (
+            first >= stop
+            or first + span <= start
+            or not bits_below(to_box(boxes, node, lanes.queries, given.tile), worst)
+        ):
+            continue
+        if span == boxes.each:
+            _scan_leaf(given, lanes, lists, max(first, start), min(first + span, stop))
+        else:
+            nearer = 2 * node + (lists is None and _is_right_nearer(given, lanes, node))
+            nodes[depth], nodes[depth + 1], spans[depth], spans[depth + 1] = nearer ^ 1, nearer, span >> 1, span >> 1
+            depth += 2
+
+
+@helper
+def _fetch_results(given: Given, lanes: _Lanes, table: Any, lists: Any) -> None:
+    """The queries are in the tree's order, so their results are scattered."""
+    for lane in range(lanes.count):
+        query = given.y_ids[lanes.first + lane]
+        prefetch(table, query * given.k)
+        if lists is not None:
+            prefetch(lists.out, lists.starts[query])
+            prefetch(lists.out, lists.starts[query] + 16)
+
+
+@helper
+def _write(given: Given, lanes: _Lanes, table: Any, lists: Any) -> None:
+    for lane in range(lanes.count):
+        query = given.y_ids[lanes.first + lane]
+        if table is not None:
+            for place in range(given.k):
+                table[query * given.k + place] = given.x_ids[int(lanes.ids[place * size(given.tile) + lane])]
+        if lists is not None and not lists.is_filled:
+            lists.starts[query] = int(lanes.ids[lane])
+
+
+def _scan(task: int, skipped: int, worker: int, given: Given, table: Any, lists: Any) -> None:
+    first, last = (skipped + task) * QUERIES, min((skipped + task + 1) * QUERIES, given.y_bounds[given.clouds])
+    blank = given.x_bounds[given.clouds] if lists is None else 0
     while first < last:
-        run = range(first, min(given.y_bounds[cloud + 1], last))
-        if given.chosen[cloud] and run.stop > first:
-            _load_queries(given, run, lanes)
-            own = _emptied(best, worker, given, run)
-            slot = _search(given, cloud, run, lanes, own, pairs, slot)
-            _write(own, run, size(given.tile))
-        first, cloud = run.stop, cloud + 1
-    if pairs is not None:
-        pairs.cursors[task] = slot
+        cloud = lower_bound(given.y_bounds, given.clouds, first + 1) - 1
+        count = min(given.y_bounds[cloud + 1], last, first + size(given.tile)) - first
+        lanes = _lanes(given, worker, range(first, first + count), blank)
+        _fetch_results(given, lanes, table, lists)
+        _search(given, lanes, lists, given.x_bounds[cloud], given.x_bounds[cloud + 1])
+        _write(given, lanes, table, lists)
+        first += count
 
 
-_kernel = Kernel(_scan)
-
-
-def _prepared(clouds: Clouds, chosen: Tensor, reach: float) -> tuple[int, _Given, Tensor]:
-    """The number of tasks, what they search, and each thread's room for its queries."""
-    x, y, x_bounds, y_bounds, is_self = clouds
-    x, y = (x, y) if len(x) <= _EXACT_IDS else (x.double(), y.double())
-    tile = Tile(str(x.dtype).removeprefix("torch."), 2 * lanes_of(x.dtype))  # with four points, eight sums in flight
-    tasks, dims, limit = -(-len(y) // _QUERIES), x.shape[1], max(reach * reach, torch.finfo(x.dtype).tiny)
-    given = _Given(tile, x, y, dims, len(chosen), x_bounds, y_bounds, chosen, int(is_self), limit)
-    return tasks, given, empty((thread_count(tasks), _QUERIES, dims + 1), x)
-
-
-def nearest(clouds: Clouds, chosen: Tensor, reach: float, out: Tensor) -> None:
-    """Fill the rows of `out` that belong to the `chosen` clouds."""
-    (tasks, given, scratch), k = _prepared(clouds, chosen, reach), out.shape[1]
-    squares, ids = empty((2, len(scratch), _QUERIES, k), scratch)
-    _kernel(tasks, WORKER, given, scratch, _Nearest(k, squares, ids, out), None)
-
-
-def within(clouds: Clouds, chosen: Tensor, reach: float) -> Tensor:
-    """The pairs in the `chosen` clouds. One pass counts them, and another lists them."""
-    tasks, given, scratch = _prepared(clouds, chosen, reach)
-    counts, dtype = zeros((tasks,), chosen, torch.int64), index_dtype(max(len(clouds.x), len(clouds.y)))
-    _kernel(tasks, WORKER, given, scratch, None, _Pairs(counts, 0, empty((0,), counts, dtype)))
-    pairs = empty((2, int(counts.sum())), counts, dtype)
-    _kernel(tasks, WORKER, given, scratch, None, _Pairs(counts.cumsum(0) - counts, pairs.shape[1], pairs))
-    return pairs
+scan = Kernel(_scan)

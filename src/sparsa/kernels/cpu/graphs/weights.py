@@ -37,7 +37,7 @@ def blank_totals(rows: Rows, values: Tensor, visits: int, fault: array.array) ->
         sums = zeros((rows.nnz,), values, torch.float64)
     else:
         sums = torch.frombuffer(mmap.mmap(-1, 8 * rows.nnz, access=mmap.ACCESS_COPY), dtype=torch.float64)
-    return Totals(Weights(values, values.stride(0), rows.order), sums, fault)
+    return Totals(Weights(values, values.stride(0), rows.order, None), sums, fault)
 
 
 @intrinsic

@@ -67,21 +67,25 @@ def _candidates(clouds: Clouds, k: int | None, reach: float) -> Iterator[tuple[T
         yield pairs[:, kept], squares[kept]
 
 
-def nearest(clouds: Clouds, k: int, reach: float) -> Tensor:
-    """`(len(y), k)` rows of `x` within `reach`, nearest first, and `len(x)` where there are too few."""
-    count = len(clouds.x)
-    out = empty((len(clouds.y), k + 1), clouds.x, index_dtype(count)).fill_(count)  # the rest go in a spare column
-    for (rows, cols), squares in _candidates(clouds, k, reach):
+def _named(ids: Tensor | None, rows: Tensor) -> Tensor:
+    return rows if ids is None else ids[rows]
+
+
+def nearest(clouds: Clouds, reach: float, out: Tensor) -> None:
+    """Fill each query's row of `out` with the points within `reach`, nearest first, and then with `len(x)`."""
+    out.fill_(len(clouds.x))
+    for (rows, cols), squares in _candidates(clouds, out.shape[1], reach):
         order, ranks = _ranked(rows, squares)
-        out[rows, ranks.clamp(max=k)] = cols[order].to(out.dtype)
-    return out[:, :k]
+        kept = (ranks < out.shape[1]).nonzero()[:, 0]
+        out[_named(clouds.y_ids, rows[kept]), ranks[kept]] = _named(clouds.x_ids, cols[order[kept]]).to(out.dtype)
 
 
 def within(clouds: Clouds, reach: float) -> Tensor:
-    """`(2, pairs)` in no order: a query, and a row of `x` within its `reach`."""
+    """`(2, pairs)`, query by query: it, and a point within its `reach`."""
     parts, total, dtype = [], 0, index_dtype(max(len(clouds.x), len(clouds.y)))
-    for pairs, _ in _candidates(clouds, None, reach):
-        total += pairs.shape[1]
-        require_room(f"a list of over {total:,} pairs", 4 * total * dtype.itemsize, pairs.device)
-        parts.append(pairs.to(dtype))
-    return torch.cat(parts, 1)
+    for (rows, cols), _ in _candidates(clouds, None, reach):
+        total += len(rows)
+        require_room(f"a list of at least {total:,} pairs", 4 * total * dtype.itemsize, rows.device)
+        parts.append(torch.stack([_named(clouds.y_ids, rows), _named(clouds.x_ids, cols)]).to(dtype))
+    pairs = torch.cat(parts, 1)
+    return pairs if clouds.y_ids is None else pairs[:, pairs[0].argsort(stable=True)]
