@@ -142,6 +142,25 @@ def test_the_same_bits_at_any_thread_count_and_nothing_stale(dtype):
         assert torch.equal(linear(x, A), 2 * first[0]) and torch.equal(linear(grad, A.T), 2 * first[1])
 
 
+def test_each_thread_has_scratch_memory_when_a_tall_layer_is_little_work(monkeypatch):
+    from sparsa.kernels.cpu import runtime
+    from sparsa.kernels.cpu.layers import panels
+
+    (A, bias), before, rooms, teams = _layer(3100, 32, 0.01), torch.get_num_threads(), [], []
+    monkeypatch.setattr(panels, "task_count", lambda work: 1)
+    monkeypatch.setattr(panels, "allocator", lambda *rest, a=panels.allocator: rooms.append(rest[0][0]) or a(*rest))
+    monkeypatch.setattr(
+        runtime, "run_on_threads", lambda *rest, run=runtime.run_on_threads: teams.append(rest[2]) or run(*rest)
+    )
+    torch.set_num_threads(4)
+    try:
+        out = linear(x := torch.randn(5, 32), A, bias)
+    finally:
+        torch.set_num_threads(before)
+    assert rooms[-1] >= max(teams[-1:], default=1)
+    torch.testing.assert_close(out, _dense(x, A, bias))
+
+
 def test_autocast_and_writing_to_the_result():
     (A, bias), x = _layer(), torch.randn(20, 301, requires_grad=True)
     with torch.autocast("cpu"):

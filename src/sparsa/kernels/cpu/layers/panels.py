@@ -28,6 +28,7 @@ class Tiles(NamedTuple):
     two: Any
     one: Any
     half: Any
+    quarter: Any
 
 
 class Region(NamedTuple):
@@ -42,7 +43,7 @@ class Region(NamedTuple):
 @functools.cache
 def tiles_of(dtype: torch.dtype) -> Tiles:
     """The tiles for tokens of `dtype`."""
-    return Tiles(*(whole(dtype, max(halves * lanes_of(dtype) // 2, 1)) for halves in (16, 8, 4, 2, 1)))
+    return Tiles(*(whole(dtype, max(quarters * lanes_of(dtype) // 4, 1)) for quarters in (32, 16, 8, 4, 2, 1)))
 
 
 def capacity(tile: Tile) -> int:
@@ -50,20 +51,24 @@ def capacity(tile: Tile) -> int:
     return tile.lanes * tile.registers
 
 
-def with_scratch(bind: Callable[[int], tuple[Launch, int]], work: int, dtype: torch.dtype) -> Launch:
-    """Give a launch scratch memory, as its last tensor, and cut its work anew when the number of threads changes.
+class Bound(NamedTuple):
+    """A launch of so many `tasks`, whose threads each need `room` for so many sums."""
 
-    `bind(threads)` gives the launch, and how many sums each thread needs room for.
-    """
-    tasks = task_count(work)
+    launch: Launch
+    tasks: int
+    room: int
+
+
+def with_scratch(bind: Callable[[int], Bound], work: int, dtype: torch.dtype) -> Launch:
+    """Give a launch scratch memory, as its last tensor. `bind(threads)` cuts the `work` for a number of threads."""
 
     @functools.lru_cache(2)
     def bound(threads: int) -> tuple[Launch, Callable[[], Tensor]]:
-        launch, room = bind(threads)
-        return launch, allocator((threads, room), torch.empty(0, device="cpu"), accumulator(dtype))
+        launch, tasks, room = bind(thread_count(task_count(work)))
+        return launch, allocator((min(tasks, threads), room), torch.empty(0, device="cpu"), accumulator(dtype))
 
     def launch(*tensors: Tensor) -> None:
-        kernel, allocate = bound(thread_count(tasks))
+        kernel, allocate = bound(torch.get_num_threads())
         kernel(*tensors, allocate())
 
     return launch

@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.layers.pairs import are_plain, multiplies_pairs, pair_up
 from sparsa.kernels.cpu.layers.panels import (
+    Bound,
     Region,
     Tiles,
     capacity,
@@ -122,14 +123,16 @@ def _add(step: _Step, panel: Any, tile: int, tiles: Tiles) -> None:
         _add_wide(step, panel, tiles.two)
     elif tile == size(tiles.one):
         _add_narrow(step, panel, tiles.one)
-    else:
+    elif tile == size(tiles.half):
         _add_narrow(step, panel, tiles.half)
+    else:
+        _add_narrow(step, panel, tiles.quarter)
 
 
 def _linear(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, given: _Operands) -> None:
     token, top = task // cut.chunks * size(tiles.eight), task % cut.chunks * cut.rows
     tokens, bottom = min(cut.tokens - token, size(tiles.eight)), min(top + cut.rows, runs.height)
-    tile, panel = tile_size(tokens, size(tiles.half)), given.scratch + cut.worker * cut.room
+    tile, panel = tile_size(tokens, size(tiles.quarter)), given.scratch + cut.worker * cut.room
     sums, slots = panel + cut.panel, (runs.starts[top * runs.blocks], runs.starts[bottom * runs.blocks])
     may_pair = tile >= size(tiles.four) and _suits_pairs(given.values, slots[0], slots[1], in_pairs)
     together = size(tiles.eight) // tile << may_pair  # blocks in a panel, of which a narrower one holds more
@@ -152,15 +155,16 @@ def _by_panels(runs: Runs, tokens: int, dtype: torch.dtype, has_bias: bool) -> L
     count, given = -(-tokens // wide), _Operands(dtype, dtype, dtype, dtype, accumulator(dtype))
     panel = runs.width * wide * (3 if in_pairs else 1) + side  # two blocks with their paired copy; room to run over
 
-    def bind(threads: int) -> tuple[Launch, int]:
+    def bind(threads: int) -> Bound:
         chunks = -(-runs.height // _MOST_ROWS)
         if count * chunks < 8 * threads:  # too few to even out: give each thread a part of each tile
             chunks += -chunks % -(-threads // max(count // 8, 1))
         rows = -(-runs.height // (chunks * side)) * side
         cut = _Cut(tokens, -(-runs.height // rows), rows, panel, panel + rows * wide, int(has_bias), WORKER)
-        return _kernel.bind(count * cut.chunks, runs, tiles, in_pairs, cut, given), cut.room
+        tasks = count * cut.chunks
+        return Bound(_kernel.bind(tasks, runs, tiles, in_pairs, cut, given), tasks, cut.room)
 
-    return with_scratch(bind, len(runs.cols) * -(-tokens // side), dtype)
+    return with_scratch(bind, runs.work * -(-tokens // side), dtype)
 
 
 def linear(plans: Plans, rows: Key, cols: Key, tokens: int, dtype: torch.dtype, has_bias: bool) -> Launch | None:

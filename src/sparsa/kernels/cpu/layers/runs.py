@@ -15,6 +15,7 @@ from sparsa.kernels.records import UNSORTED
 # Columns in a block. A panel of the narrowest fills the first cache, and one of the widest a part of the second.
 _NARROWEST, _WIDEST = 64, 512
 _RUN = 20  # entries; a wider block misses the first cache more, but a shorter run does not repay its mispredicted end
+_ROW_WORK = 32
 _SAMPLED = 61  # one entry in so many tells the reach
 _LONGEST_RUN = 4096  # only repeats make a longer one, whose plain sum would be inaccurate
 
@@ -37,6 +38,11 @@ class Runs(NamedTuple):
     starts: Any
     cols: Any
     order: Any
+
+    @property
+    def work(self) -> int:
+        """The cost of one register of tokens, counted in entries."""
+        return len(self.cols) + _ROW_WORK * self.height
 
 
 def _reach(cols: Tensor, indptr: Tensor) -> int:

@@ -9,7 +9,17 @@ from torch import Tensor
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.layers.pairs import multiplies_pairs, pair_products, pair_up
-from sparsa.kernels.cpu.layers.panels import Region, Tiles, capacity, opaque, pack, tile_size, tiles_of, with_scratch
+from sparsa.kernels.cpu.layers.panels import (
+    Bound,
+    Region,
+    Tiles,
+    capacity,
+    opaque,
+    pack,
+    tile_size,
+    tiles_of,
+    with_scratch,
+)
 from sparsa.kernels.cpu.layers.runs import Runs, runs_of
 from sparsa.kernels.cpu.pointers import prefetch, through
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
@@ -145,7 +155,7 @@ def linear_sampled(plans: Plans, rows: Key, cols: Key, tokens: int, dtype: torch
     in_pairs, side = Static(True) if multiplies_pairs(dtype) else None, capacity(tiles.one)
     each = capacity(tiles.eight) + (capacity(tiles.four) if in_pairs else 0)  # a feature, and its paired copy
 
-    def bind(threads: int) -> tuple[Launch, int]:
+    def bind(threads: int) -> Bound:
         # Each task packs its own rows and columns, so the squarer its part, the less is packed.
         shares = [n for n in range(1, threads + 1) if threads % n == 0 and runs.blocks % n == 0]
         spans = min(shares, key=lambda n: runs.height * n + runs.depth * threads // n)
@@ -154,9 +164,11 @@ def linear_sampled(plans: Plans, rows: Key, cols: Key, tokens: int, dtype: torch
         height = -(-runs.height // (chunks * side)) * side
         cut = _Cut(tokens, height, spans, runs.blocks // spans, runs.width * each, (runs.width + height) * each, WORKER)
         tasks = -(-runs.height // height) * spans
-        return _kernel.bind(tasks, runs, tiles, in_pairs, cut, _Operands(dtype, dtype, sums, sums)), cut.room
+        return Bound(
+            _kernel.bind(tasks, runs, tiles, in_pairs, cut, _Operands(dtype, dtype, sums, sums)), tasks, cut.room
+        )
 
-    launch = with_scratch(bind, len(runs.cols) * -(-tokens // side), dtype)
+    launch = with_scratch(bind, runs.work * -(-tokens // side), dtype)
     if dtype == sums:
         return launch
 

@@ -9,12 +9,13 @@ from numba.extending import intrinsic
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.layers.pairs import add_pair
 from sparsa.kernels.cpu.layers.panels import hidden, opaque, register_at
-from sparsa.kernels.cpu.pointers import I32, I64, Pointer
+from sparsa.kernels.cpu.pointers import I64, Pointer
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
 from sparsa.kernels.cpu.simd import Tile, Vector, add_registers, first_lanes, load, multiply_add, register_count, size
 from sparsa.kernels.cpu.spmm import add_weighted
 
 _CHAINS = 4  # sums that are kept going, lest a narrow one wait for its own additions
+_GROUP = 8  # entries that are taken together, at most
 
 
 class Terms(NamedTuple):
@@ -61,17 +62,14 @@ def _entries_in_register(like: Vector) -> int:
 def _chains(typing: Any, like: Any) -> Any:
     """Zeros for the sums of a group of entries, each laid out like `like`; and zeros for the group's weights."""
     each, element = _entries_in_register(like), like.tile.element
-    sums, weights = Tile(element, each * like.tile.lanes, _CHAINS), Tile(element, each * _CHAINS)
+    chains = min(_CHAINS, _GROUP // each)
+    sums, weights = Tile(element, each * like.tile.lanes, chains), Tile(element, each * chains)
     result = types.Tuple([Vector(tile) for tile in (sums, weights, weights._replace(ragged=True))])
     return result(like), lambda context, *_: context.get_constant_null(result)
 
 
 def _columns(builder: ir.IRBuilder, cols: Pointer, base: ir.Value, most: int, count: ir.Value | None) -> list[ir.Value]:
-    """So many columns, read two at a time. If there is a `count`, the first stands for those past it."""
-    if count is None and cols.stored == I32:
-        words = [builder.gep(builder.bitcast(base, I64.as_pointer()), [I64(word)]) for word in range(most // 2)]
-        twins = [hidden(builder, builder.load(word, align=1)) for word in words]
-        return [col for twin in twins for col in (builder.and_(twin, I64(2**32 - 1)), builder.lshr(twin, I64(32)))]
+    """So many columns. If there is a `count`, the first stands for those past it."""
     slots = [I64(slot) for slot in range(most)]
     if count is not None:
         slots = [builder.select(builder.icmp_signed("<", slot, count), slot, I64(0)) for slot in slots]
@@ -93,9 +91,11 @@ def _add_group(typing: Any, sums: Any, weights: Any, cols: Any, count: Any, pane
             factors = hidden(builder, factors, "v")
         for chain, total in enumerate(sums.split(builder, args[0])):
             parts = [builder.load(place, align=1) for place in places[chain * each : (chain + 1) * each]]
-            features = parts[0] if each == 1 else like.pick(builder, *parts, list(range(2 * lanes)))
+            while len(parts) > 1:
+                both = list(range(2 * each * lanes // len(parts)))
+                parts = [like.pick(builder, *pair, both) for pair in zip(parts[::2], parts[1::2])]
             entries = [chain * each + lane // lanes for lane in range(each * lanes)]
-            added = multiply_add(builder, like.parts, like.pick(builder, factors, factors, entries), features, total)
+            added = multiply_add(builder, like.parts, like.pick(builder, factors, factors, entries), parts[0], total)
             if weights.tile.ragged:  # a zero weight would not do: the feature may be infinite
                 exists = first_lanes(builder, [entry for entry in entries for _ in range(like.parts)], args[3])
                 added = builder.select(exists, added, total)
@@ -114,8 +114,9 @@ def _joined(typing: Any, sums: Any, like: Any) -> Any:
         parts = sums.split(builder, args[0])
         while len(parts) > 1:
             parts.append(add_registers(builder, parts.pop(0), parts.pop(0)))
-        if sums.tile.lanes > lanes:
-            halves = [like.pick(builder, *parts * 2, list(range(start, start + lanes))) for start in (0, lanes)]
+        width = sums.tile.lanes
+        while (width := width // 2) >= lanes:
+            halves = [like.pick(builder, *parts * 2, list(range(start, start + width))) for start in (0, width)]
             parts = [add_registers(builder, *halves)]
         return like.join(builder, parts)
 
@@ -124,7 +125,7 @@ def _joined(typing: Any, sums: Any, like: Any) -> Any:
 
 @helper
 def sum_narrow(slot: int, end: int, zero: Any, terms: Terms) -> Any:
-    """For a tile of one register, or of half of one. Loads are scarce, so one serves the weights of several entries."""
+    """For a tile of one register, or of a part of one. Loads are scarce, so one serves the weights of several entries."""
     (cols, values, panel), (sums, whole, ragged) = terms, _chains(zero)
     while slot + size(whole) < end:
         sums = _add_group(sums, load(values, slot, whole, 0), cols + slot, 0, panel, zero)

@@ -13,7 +13,7 @@ from numba import float32, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsa.kernels.cpu.layers.panels import opaque, register_at, with_scratch
+from sparsa.kernels.cpu.layers.panels import Bound, opaque, register_at, with_scratch
 from sparsa.kernels.cpu.layers.runs import Runs
 from sparsa.kernels.cpu.pointers import FLOAT, I32, I64, call, constant
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
@@ -23,7 +23,7 @@ from sparsa.kernels.memory import accumulator
 from sparsa.kernels.records import Launch
 
 _LANES, _WINDOW = 16, 32
-_WINDOW_COUNTS = 3, 4, 8  # each is compiled in
+_WINDOW_COUNTS = 3, 4  # each is compiled in
 _MOST_LOOKUPS = 8  # windows times tokens; past it a panel is quicker
 _FLOATS, _WORDS = ir.VectorType(FLOAT, _LANES), ir.VectorType(I32, _LANES)
 _ENTRIES = Tile("float32", _LANES, ragged=True)
@@ -136,8 +136,9 @@ def by_windows(runs: Runs, tokens: int, dtype: torch.dtype, has_bias: bool) -> L
     stride = -(-runs.depth // _LANES) * _LANES + _WINDOW * windows.registers
     given = _Operands(dtype, dtype, dtype, dtype, torch.float32)
 
-    def bind(threads: int) -> tuple[Launch, int]:
+    def bind(threads: int) -> Bound:
         tasks = 1 if threads == 1 else 4 * threads
-        return _kernel.bind(tasks, runs, tiles, _Cut(tasks, stride, int(has_bias), WORKER), given), tokens * stride
+        cut = _Cut(tasks, stride, int(has_bias), WORKER)
+        return Bound(_kernel.bind(tasks, runs, tiles, cut, given), tasks, tokens * stride)
 
-    return with_scratch(bind, len(runs.cols) * tokens, dtype)
+    return with_scratch(bind, runs.work * tokens, dtype)
