@@ -9,6 +9,6 @@ from sparsa.primitives.segments import gather, segment_count, segment_extreme, s
 from sparsa.primitives.wiring import is_untracked
 
 __all__ = [
-    "attention", "bound", "contiguous", "gather", "is_untracked", "linear", "linear_with_bias", "sampled",
-    "segment_count", "segment_extreme", "segment_sum", "softmax", "spgemm", "spmm", "spmm_extreme",
+    "attention", "bound", "contiguous", "gather", "is_untracked", "linear", "linear_with_bias", "normalized",
+    "sampled", "segment_count", "segment_extreme", "segment_sum", "softmax", "spgemm", "spmm", "spmm_extreme",
 ]  # fmt: skip
