@@ -9,6 +9,7 @@ nav:
   - Graphs: graphs.md
   - Modules: modules.md
   - Pruned models: pruning.md
+  - Solving: solving.md
   - Iterative solves: iterative.md
   - Eigenvalues: eigenvalues.md
   - Graph matching: matching.md

@@ -1,6 +1,7 @@
 """`python -m benchmarks.scale [PART ...]`: what is not a race against a peer.
 
-The parts are start-up and overhead, peak memory, bandwidth, growth, ranks, and sizes past 2³¹.
+The parts are start-up and overhead, peak memory, bandwidth, growth, a solve of a million unknowns, ranks, and
+sizes past 2³¹.
 """
 
 import os
@@ -11,6 +12,7 @@ import tempfile
 import timeit
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -101,6 +103,22 @@ def growth() -> None:
         print(f"{name}, mesh × 10: time {times[1] / times[0]:.1f}×, memory {peaks[1] / peaks[0]:.1f}×")
 
 
+def million() -> None:
+    """In a process of its own, so that the peak counts everything: torch, the matrix, the factor and the gradient."""
+    code = r"""
+import re, time, torch
+from conductivity import Plate
+field = torch.zeros(1000**2, dtype=torch.float64, requires_grad=True)
+plate, currents = Plate(1000), torch.ones_like(field)
+for call in ("first", "second"):
+    start = time.perf_counter()
+    plate.potentials(field.exp(), currents).mean().backward()
+    peak = int(re.findall(r"VmHWM:\s+(\d+)", open("/proc/self/status").read())[0]) * 1024 / 1e9
+    print(f"Poisson on 1000² with its gradient, {call} call: {time.perf_counter() - start:.2f} s, {peak:.2f} GB")
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent / "examples", check=True)
+
+
 def _rank(rank: int, ranks: int, store: str) -> None:
     from sparsa.distributed import balanced_order, shard
     from sparsa.distributed.ranks import from_each_rank
@@ -176,6 +194,6 @@ def _verify(what: str, checks: dict[str, Callable[[], object]]) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for part in (startup, memory, bandwidth, growth, ranks, wide):
+    for part in (startup, memory, bandwidth, growth, million, ranks, wide):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

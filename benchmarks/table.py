@@ -7,6 +7,6 @@ from benchmarks.harness import ROWS
 __all__ = ["ROWS"]
 
 FAMILIES = """products small structure sparse_products matching attention models messages sampling graphs
-    iterative layers contractions ranks sweep words files stress"""
+    solving iterative layers contractions ranks sweep words files stress"""
 for family in FAMILIES.split():
     importlib.import_module(f"benchmarks.{family}")

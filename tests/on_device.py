@@ -236,3 +236,19 @@ def test_the_loader_samples_where_the_graph_is():
     assert batch.x.device == batch.edge_index.device == batch.n_id.device == DEVICE
     assert torch.equal(batch.n_id[batch.edge_index].cpu(), edges[:, batch.e_id.cpu()])
     assert torch.equal(batch.x.cpu(), x[batch.n_id.cpu()])
+
+
+@pytest.mark.parametrize("skew", [0, 0.1])
+def test_direct_methods_go_through_the_host(skew):
+    line = sparsa.diags([-1.0, 3.0, skew - 1], [-1, 0, 1], (6, 6)).double()
+    A, b, results = sparsa.stack([line, 2 * line.tril().triu()]), torch.randn(6, 2, dtype=torch.float64), []
+    for device in ("cpu", DEVICE):
+        B, side = A.to(device, copy=True).requires_grad_(), b.to(device)
+        outs = [sparsa.linalg.solve(B, side, method=method) for method in ("auto", "lu")]
+        outs += [sparsa.linalg.logdet(B), sparsa.linalg.solve_triangular(B, side, upper=True)]
+        outs += torch.autograd.grad(sum(out.square().sum() for out in outs), B.values)
+        assert all(out.device == B.device for out in outs)
+        results.append([out.cpu() for out in outs])
+    torch.testing.assert_close(*results)
+    with pytest.raises(torch.linalg.LinAlgError, match="item 0 is not symmetric"):
+        sparsa.linalg.solve(B.tril(), side, method="cg")

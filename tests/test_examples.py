@@ -23,6 +23,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     ("command", "least"),
     [
         ("gcn.py --epochs 60", 85),
+        ("conductivity.py --side 24 --steps 100", 0.7),
         ("gat.py --epochs 120", 80),
         ("graphsage.py --nodes 3000 --epochs 10 --batch-size 128", 60),
         ("graph_classification.py --epochs 8", 90),

@@ -291,6 +291,21 @@ def test_a_value_that_is_not_finite_is_named(number, method):
             solve(matrix(rows), torch.ones(2), method=method)
 
 
+def test_a_pattern_with_no_full_set_of_pivots_never_reaches_superlu():
+    from scipy.sparse.csgraph import structural_rank
+
+    outcomes = set()
+    for _ in range(60):
+        A, b = sparsa.random((12, 12), nnz=40, dtype=F64), torch.ones(12, dtype=F64)
+        outcomes.add(is_full := structural_rank(A.to_scipy().tocsr()) == 12)
+        if is_full:
+            assert_close(A @ solve(A, b), b)
+        else:
+            with pytest.raises(LinAlgError, match="whatever its stored values"):
+                solve(A, b)
+    assert len(outcomes) == 2
+
+
 def test_bad_arguments():
     A, b = sparsa.eye(3), torch.ones(3)
     for error, cause, call in (
@@ -324,11 +339,11 @@ def test_fill_that_cannot_fit_is_refused_from_the_plan(monkeypatch):
 
 @pytest.mark.parametrize("skew", [0, 0.1])
 def test_auto_iterates_past_its_count_and_factors_if_that_fails(skew, monkeypatch):
-    A, b, used, direct = poisson(9), torch.randn(81, dtype=F64), [], automatic.direct
+    A, b, used, direct = poisson(9) + 99 * sparsa.eye(81), torch.randn(81, dtype=F64), [], automatic.direct
     A = A + skew * A.triu(1).abs()
     monkeypatch.setattr(automatic, "direct", lambda *given: used.append(1) or direct(*given))
-    monkeypatch.setattr(automatic, "OPERATIONS_PER_ENTRY", 0)
-    for most, maxiter, count in ((10**5, None, 1), (100, None, 1), (100, 2, 2)):
+    monkeypatch.setattr(automatic, "STEP_OPERATIONS", 1)
+    for most, maxiter, count in ((10**5, None, 1), (0, None, 1), (0, 1, 2)):
         monkeypatch.setattr(automatic, "OPERATIONS", most)
         assert_close(A @ solve(A, b, maxiter=maxiter), b)
         assert len(used) == count

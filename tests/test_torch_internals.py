@@ -139,3 +139,30 @@ def test_quick_allocation_and_quick_apply():
     x = torch.ones((), requires_grad=True)
     assert torch.autograd.grad(internals.quick_apply(Twice)(x), x)[0] == 2
     assert internals.is_lazy_zero(torch._efficientzerotensor(1)) and not internals.is_lazy_zero(torch.zeros(1))
+
+
+def test_an_outer_forward_mode_sees_a_jvp_only_when_it_is_let():
+    from sparsa.torch_internals.tangents import outer_tangents
+
+    class Square(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_forward(*inputs))
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            with outer_tangents(ctx.saved_tensors) as (x,):
+                return 2 * x * tangent
+
+    one = torch.ones(())
+    assert torch.func.jvp(lambda x: torch.func.jvp(Square.apply, (x,), (one,))[1], (3 * one,), (one,)) == (6, 2)
+
+
+def test_a_batched_gradient_can_be_taken_whole():
+    from sparsa.torch_internals.batched_gradients import is_batched_gradient, over_batch
+
+    x, grads, seen = torch.ones(2, requires_grad=True), torch.arange(6.0).view(3, 2), []
+    y = x * 1
+    y.register_hook(lambda grad: is_batched_gradient(grad) and over_batch(lambda g: seen.append(g) or -g, grad, 1))
+    assert torch.equal(torch.autograd.grad(y, x, grads, is_grads_batched=True)[0], -grads)
+    assert torch.equal(seen[0], grads.T) and not is_batched_gradient(seen[0])

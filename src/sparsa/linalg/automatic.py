@@ -13,10 +13,10 @@ from sparsa.linalg.lu import LUFactors
 from sparsa.linalg.systems import Options, Solver, Systems
 from sparsa.primitives.factoring import Traits
 
-# A matrix is factored if that takes no more operations than this, and so many more for each entry. The latter is about
-# a thousand steps of CG, since a dense product runs ten times as many operations in a second as a sparse one.
-OPERATIONS, OPERATIONS_PER_ENTRY = 10**10, 2 * 10**4
-LU_SLOWDOWN = 10  # twice the operations, which SuperLU runs at a fifth of the rate
+# A matrix is factored if that takes no more than `OPERATIONS`, and the time of √n steps of CG besides. So a plane grid
+# of any size is, while a cube is only up to 24³.
+OPERATIONS = 10**9
+STEP_OPERATIONS = 32  # of a factorization, in the time that a step of CG spends on an entry
 
 
 def _may_be_definite(traits: Traits) -> bool:
@@ -32,14 +32,19 @@ def direct(systems: Systems, rtol: float | None = None, traits: Traits | None = 
     return LUFactors(systems, rtol)
 
 
-def _is_worth_iterating(systems: Systems, traits: Traits) -> bool:
+def _steps_to_try(systems: Systems, traits: Traits) -> int:
+    """How long to iterate before factoring after all; 0 to factor at once."""
     if traits.zero_diagonal is not None:  # Jacobi has nothing to work with
-        return False
+        return 0
+    root = math.isqrt(systems.size)
+    most = max(1000, 20 * root)  # a plane grid takes about 4 √n
     if not systems.values.is_cpu:
-        return True
-    most = OPERATIONS + OPERATIONS_PER_ENTRY * systems.pattern.nnz // systems.items
-    most //= 1 if _may_be_definite(traits) else LU_SLOWDOWN
-    return systems.size**3 // 3 > most and operation_count(systems) > most
+        return most
+    step = STEP_OPERATIONS * systems.pattern.nnz // systems.items
+    limit = OPERATIONS + root * step
+    if systems.size**3 // 3 <= limit or (operations := operation_count(systems)) <= limit:
+        return 0
+    return min(2 * operations // step, most)  # so that a failure costs about two factorizations
 
 
 class _IterativeThenDirect:
@@ -61,8 +66,8 @@ class _IterativeThenDirect:
 def auto(systems: Systems, options: Options) -> Solver:
     """The method."""
     traits = systems.traits()
-    if not _is_worth_iterating(systems, traits):
+    if not (steps := _steps_to_try(systems, traits)):
         return direct(systems, options.rtol, traits)
-    if options.maxiter is None:  # a plane grid takes about 4 √n steps
-        options = options._replace(maxiter=max(1000, 20 * math.isqrt(systems.size)))
-    return _IterativeThenDirect(systems, options, traits)
+    return _IterativeThenDirect(
+        systems, options._replace(maxiter=steps) if options.maxiter is None else options, traits
+    )

@@ -12,74 +12,61 @@ from torch import Tensor
 from sparsa.errors import ResultTooLargeError
 from sparsa.linalg.direct import SquareFactors, negligible
 from sparsa.linalg.systems import Options, Systems
-from sparsa.primitives.factoring import Structure, require_superlu_size, tree_of
+from sparsa.primitives.factoring import (
+    Columns,
+    Structure,
+    by_columns,
+    equilibrated,
+    require_superlu_size,
+    tree_of,
+    unmatched_row,
+)
 
 _DIAGONAL_PIVOT = 0.01  # of its column's largest, which keeps a symmetric order. Refinement makes up for the growth
 _BALANCING_SWEEPS = 20
+_KEPT_ORDER = 2048  # unknowns. SuperLU orders fewer in about the time that it takes to hand it an order
 
 
 class _Layout(NamedTuple):
-    """A structure by columns, with its rows and columns in `order`. Slot `s` holds entry `entries[s]`."""
+    """`ordering` is SuperLU's name for what the columns still need, if the diagonal gives the pivots."""
 
-    order: Tensor
-    indptr: Tensor
-    rows: Tensor
-    entries: Tensor
-    is_symmetric: bool
-    unmatched_row: int | None  # one that no choice of pivots reaches
+    columns: Columns
+    ordering: str
+    unmatched_row: int | None
 
 
 def _lay_out(structure: Structure) -> _Layout:
-    matrix, order = structure.as_scipy(np.arange(structure.nnz)), np.arange(structure.size)
-    has_diagonal = structure.entries.diagonal.min().item() >= 0
-    lacking = [] if has_diagonal else np.flatnonzero(csgraph.maximum_bipartite_matching(matrix, "column") < 0)
-    if is_symmetric := has_diagonal and 2 * structure.unmatched <= structure.nnz - structure.size:
-        order = tree_of(structure, reorders=True).order.numpy()
-        matrix = matrix[order][:, order]
-    matrix = matrix.tocsc()
-    arrays = map(torch.from_numpy, (order, matrix.indptr, matrix.indices, matrix.data))
-    return _Layout(*arrays, is_symmetric, int(lacking[0]) if len(lacking) else None)  # type: ignore[call-arg]
+    order, ordering = torch.arange(structure.size, dtype=torch.int32), "COLAMD"
+    if not structure.missing_diagonal and 2 * structure.unmatched <= structure.nnz - structure.size:
+        ordering = "MMD_AT_PLUS_A"
+        if structure.copies * structure.size > _KEPT_ORDER:
+            order, ordering = tree_of(structure, reorders=True).order, "NATURAL"
+    lacking = unmatched_row(structure) if structure.missing_diagonal else None
+    return _Layout(by_columns(structure, order), ordering, lacking)
 
 
-def _tiled(indices: Tensor, step: int, copies: int) -> np.ndarray:
-    """The indices of one copy, for all along a diagonal."""
-    return (indices.numpy() + step * np.arange(copies)[:, None]).ravel()
+def _as_scipy(columns: Columns, data: np.ndarray) -> scipy.sparse.csc_array:
+    return scipy.sparse.csc_array((data, columns.rows.numpy(), columns.indptr.numpy()), (columns.size,) * 2)
 
 
-def _reciprocal_powers(largest: np.ndarray) -> np.ndarray:
-    """Powers of two, so that scaling rounds nothing."""
-    return np.ldexp(1.0, (1 - np.frexp(largest)[1]).clip(-1000, 1000))
-
-
-def _equilibrated(matrix: scipy.sparse.csc_array, cols: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Scales for rows and columns that bring the largest of each near 1, starting from `cols`."""
-    counts, largest = np.diff(matrix.indptr), np.zeros(matrix.shape[0])
-    sizes = np.abs(matrix.data) * np.repeat(cols, counts)
-    np.maximum.at(largest, matrix.indices, sizes)
-    rows = _reciprocal_powers(largest)
-    return rows, cols * _reciprocal_powers(np.maximum.reduceat(sizes * rows[matrix.indices], matrix.indptr[:-1]))
-
-
-def _balancing(matrix: scipy.sparse.csc_array) -> np.ndarray:
+def _balancing(columns: Columns, values: Tensor) -> Tensor:
     """Column scales that bring the geometric mean of each row and column near 1, whatever their units were."""
-    present, exponents = (
-        scipy.sparse.csc_array((data, matrix.indices, matrix.indptr), matrix.shape, dtype=float)
-        for data in (matrix.data != 0, np.frexp(np.abs(matrix.data))[1])
-    )
+    sizes = values.abs().numpy()[columns.entries.numpy()]
+    present, exponents = (_as_scipy(columns, data.astype(float)) for data in (sizes != 0, np.frexp(sizes)[1]))
     (in_cols, in_rows), (col_sums, row_sums) = ([part.sum(axis) for axis in (0, 1)] for part in (present, exponents))
-    cols = np.zeros(matrix.shape[0])
+    cols = np.zeros(columns.size)
     for _ in range(_BALANCING_SWEEPS):
         rows = (row_sums - present @ cols) / in_rows.clip(1)
         cols = (col_sums - rows @ present) / in_cols.clip(1)
-    return np.exp2(-cols.round().clip(-500, 500))
+    return torch.from_numpy(np.exp2(-cols.round().clip(-500, 500)))
 
 
-def _superlu(matrix: scipy.sparse.csc_array, keeps_order: bool) -> SuperLU | None:
+def _superlu(matrix: scipy.sparse.csc_array, ordering: str = "COLAMD") -> SuperLU | None:
     """The factors, unless a pivot is exactly zero."""
-    ordered = {"permc_spec": "NATURAL", "diag_pivot_thresh": _DIAGONAL_PIVOT, "options": {"SymmetricMode": True}}
-    matrix.has_canonical_format = True
+    matrix.has_canonical_format, is_symmetric = True, ordering != "COLAMD"
+    threshold, options = _DIAGONAL_PIVOT if is_symmetric else 1.0, {"SymmetricMode": is_symmetric}
     try:
-        return splu(matrix, relax=1, panel_size=4, **ordered if keeps_order else {})
+        return splu(matrix, ordering, threshold, relax=1, panel_size=2, options=options)
     except (MemoryError, RuntimeError) as error:
         if "singular" in str(error):
             return None
@@ -95,32 +82,26 @@ class LUFactors(SquareFactors):
 
     def __init__(self, systems: Systems, rtol: float | None = None) -> None:
         super().__init__(systems, rtol)
-        structure, values, least = self.systems.structure, self.systems.values.numpy(), negligible(systems)
+        values, least = self.systems.values, negligible(systems)
         require_superlu_size(len(values))
-        if not np.isfinite(values).all():
-            self.systems.require_finite()
-        layout, copies = structure.kept(_lay_out), structure.copies
-        if layout.unmatched_row is not None:  # SuperLU may crash on such a matrix
-            raise systems.error(layout.unmatched_row // systems.size, "is singular whatever its stored values are")
-        self._order = _tiled(layout.order, structure.size, copies)
-        indptr = np.append(_tiled(layout.indptr[:-1], structure.nnz, copies), len(values)).astype(np.int32)
-        rows = _tiled(layout.rows, structure.size, copies).astype(np.int32)
-        data = values.reshape(copies, -1).take(layout.entries.numpy(), 1).ravel()
-        matrix = scipy.sparse.csc_array((data, rows, indptr), (len(self._order),) * 2)
-        # Scaling by the largest entries is quick, but it can leave a sound matrix looking singular.
-        if self._factor(matrix, np.ones(len(self._order)), layout.is_symmetric, least) is None:
+        columns, ordering, lacking = self.systems.structure.kept(_lay_out)
+        if lacking is not None:  # SuperLU may crash on such a matrix
+            raise systems.error(lacking // systems.size, "is singular whatever its stored values are")
+        self._order = columns.order.numpy()
+        if self._factor(columns, values.new_ones(columns.size, dtype=torch.float64), ordering, least) is None:
             return
-        if (item := self._factor(matrix, _balancing(matrix), False, least)) is not None:
+        # Scaling by the largest entries is quick, but it can leave a sound matrix looking singular.
+        if (item := self._factor(columns, _balancing(columns, values), "COLAMD", least)) is not None:
             raise systems.error(item, f"is singular to the precision of {systems.values.dtype}: a pivot is negligible")
 
-    def _factor(self, matrix: scipy.sparse.csc_array, cols: np.ndarray, is_ordered: bool, least: float) -> int | None:
+    def _factor(self, columns: Columns, col_scales: Tensor, ordering: str, least: float) -> int | None:
         """Scale and factor. Gives an item with a negligible pivot, if there is one."""
-        self._scales = rows, cols = _equilibrated(matrix, cols)
-        data = matrix.data * rows[matrix.indices] * np.repeat(cols, np.diff(matrix.indptr))
-        scaled = scipy.sparse.csc_array((data, matrix.indices, matrix.indptr), matrix.shape)
-        keeps_order = is_ordered and np.mean(np.abs(scaled.diagonal()) < _DIAGONAL_PIVOT) < 0.01
-        if (factors := _superlu(scaled, keeps_order)) is None:
-            return self._exactly_singular_item(scaled)
+        scaled, weak, is_finite = equilibrated(columns, self.systems.values, col_scales, _DIAGONAL_PIVOT)
+        if not is_finite:
+            self.systems.require_finite()
+        self._scales, matrix = (scaled.rows.numpy(), scaled.cols.numpy()), _as_scipy(columns, scaled.data.numpy())
+        if (factors := _superlu(matrix, ordering if 100 * weak < columns.size else "COLAMD")) is None:
+            return self._exactly_singular_item(matrix)
         self._factors, self._pivots = factors, factors.U.diagonal()[factors.perm_c]
         failed = self._order[~(np.abs(self._pivots) > least)]
         return int(failed.min()) // self.systems.size if len(failed) else None
@@ -131,7 +112,7 @@ class LUFactors(SquareFactors):
         while high - low > 1:
             middle = (low + high) // 2
             chosen = np.flatnonzero((low <= items) & (items < middle))
-            factors = _superlu(matrix[chosen][:, chosen].sorted_indices(), False)
+            factors = _superlu(matrix[chosen][:, chosen].sorted_indices())
             is_sound = factors is not None and np.abs(factors.U.diagonal()).min() > negligible(self.systems)
             low, high = (middle, high) if is_sound else (low, middle)
         return low

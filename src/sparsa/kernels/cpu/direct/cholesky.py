@@ -13,15 +13,19 @@ from sparsa.kernels.cpu.direct.supernodal import Symbolic, factorize
 from sparsa.kernels.cpu.direct.tree import Tree, elimination_tree
 from sparsa.kernels.memory import require_room
 
-_ORDERING_OPERATIONS = 400  # for each entry, in about the time that ordering takes. A narrower band is left as it is
-_LANE_COLUMN = 64  # entries in a typical column of the factor, past which one system fills the registers better
+_LANE_COLUMN = 48  # entries in a typical column of the factor, past which one system fills the registers better
+
+
+def _is_worth_ordering(structure: Structure) -> bool:
+    """Not for one matrix that is factored as it is in the time that ordering takes: a small one, or a full band."""
+    is_full_band = structure.envelope <= 8 * structure.nnz
+    return structure.copies > 1 or structure.envelope_operations > 10**7 + 3000 * structure.nnz * is_full_band
 
 
 def tree_of(structure: Structure, reorders: bool = False) -> Tree:
     """The elimination tree of `A + A.T`. It is reordered where that pays, or if `reorders`."""
     whole = structure.symmetrised()[0]
-    pays = whole.copies * whole.envelope > _ORDERING_OPERATIONS * whole.nnz
-    return whole.kept(elimination_tree, reorders or pays)
+    return whole.kept(elimination_tree, reorders or _is_worth_ordering(whole))
 
 
 def _plans(structure: Structure, in_lanes: bool) -> tuple[Symbolic, Schedule]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.direct.panels import WIDEST
+from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.simd import Tile, add_outer, channel_zeros, load, size, spread, store, store_stack
 from sparsa.kernels.cpu.tiles import one_register
 
@@ -128,8 +129,9 @@ def subtract_product(out: Tensor, left: Tensor, stride: int, shape: tuple, produ
         for col in range(0, min(cols, row + count + slack), size(one)):
             right = product.packed + col * depth
             if count == size(strip):
-                block = tiles.block
+                block, ahead = tiles.block, row + count + col % count  # each pass asks for a line of the next strip
                 for k in range(depth):
+                    prefetch(left, ahead + k * stride)
                     block = add_outer(block, right + k * size(one), 1, load(left, row + k * stride, strip, count))
                 store_stack(product.spill, size(strip), block, strip, count)
             else:

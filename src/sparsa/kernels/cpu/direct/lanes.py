@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.direct.panels import WIDEST, panel_of
+from sparsa.kernels.cpu.direct.panels import WIDEST, panel_of, run_end
 from sparsa.kernels.cpu.direct.supernodal import Numbers, Symbolic, judged
 from sparsa.kernels.cpu.runtime import WORKER, Kernel
 from sparsa.kernels.cpu.simd import Tile, fma, load, size, splat, store
@@ -101,13 +101,10 @@ def _factorize(group: int, plan: Symbolic, copies: int, numbers: Numbers, scratc
         for update in range(panels.updates[panel], panels.updates[panel + 1]):
             start, depth, stride, source_rows = panel_of(panels, panels.source[update])
             columns = factor + lanes * panels.offset[panels.source[update]]
-            source, row = (
-                _Source(columns, stride, depth, source_rows, pivots + lanes * start),
-                panels.source_row[update],
-            )
-            while row < stride and source_rows[row] < first + width:
+            source = _Source(columns, stride, depth, source_rows, pivots + lanes * start)
+            top = panels.source_row[update]
+            for row in range(top, run_end(source_rows, top, stride, first + width)):
                 _update(own + lanes * (source_rows[row] - first) * height, source, row, positions, weights, one)
-                row += 1
         for col in range(width):
             column = own + lanes * col * height
             if col:

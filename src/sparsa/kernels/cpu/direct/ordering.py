@@ -19,6 +19,7 @@ SUPERLU_LIMIT = 2**31 - 1
 # Exact degrees give a tenth less fill than approximate ones, in half the time, on a graph with small separators. On
 # others their time grows as the square of the widest breadth-first level, so they are used up to this many times nnz.
 _WIDE = 16
+_HUB = 10  # times the mean degree
 
 
 @Kernel
@@ -36,20 +37,26 @@ def _upper_triangle(task: int, A: Entries, indptr: Tensor, cols: Tensor) -> None
 
 
 @Kernel
-def _widest_level(task: int, A: Entries, queue: Tensor, seen: Tensor, widest: Tensor) -> None:
-    head = tail = 0
+def _widest_level(task: int, A: Entries, queue: Tensor, seen: Tensor, facts: Tensor) -> None:
+    """Of a breadth-first search. A hub would widen it far more than it does a separator, so each counts once."""
+    head = tail = hubs = widest = degree = 0
+    for node in range(A.size):
+        own = A.indptr[node + 1] - A.indptr[node]
+        seen[node], degree = own * A.size > _HUB * A.nnz, max(degree, own)
+        hubs += seen[node]
     for root in range(A.size):
         if not seen[root]:
             queue[tail], seen[root] = root, 1
             tail += 1
         while head < tail:
-            widest[0], end = max(widest[0], tail - head), tail
+            widest, end = max(widest, tail - head), tail
             for node in range(head, end):
                 for entry in range(A.indptr[queue[node]], A.indptr[queue[node] + 1]):
                     if not seen[A.cols[entry]]:
                         queue[tail], seen[A.cols[entry]] = A.cols[entry], 1
                         tail += 1
             head = end
+    facts[0] = max(widest + hubs, degree)
 
 
 def require_superlu_size(count: int) -> None:
@@ -86,7 +93,7 @@ def minimum_degree(structure: Structure) -> Tensor:
     indptr, cols = empty((size + 1,), A.cols, torch.int32), empty((A.nnz // 2 + size,), A.cols, torch.int32)
     _upper_triangle(1, A, indptr, cols)
     triangle = indptr.numpy(), cols.numpy()[: int(indptr[-1])]
-    _widest_level(1, A, empty((size,), A.cols), A.cols.new_zeros(size, dtype=torch.bool), widest)
+    _widest_level(1, A, empty((size,), A.cols), empty((size,), A.cols, torch.bool), widest)
     if widest[0] ** 2 > _WIDE * A.nnz:
         order = np.argsort(_approximate_ranks(*triangle))
     else:

@@ -31,11 +31,11 @@ class Panels(NamedTuple):
     height: Tensor
     offset: Tensor
     row_start: Tensor
-    rows: Tensor
     updates: Tensor
+    owner: Tensor  # the panel of each column
+    rows: Tensor
     source: Tensor
     source_row: Tensor
-    owner: Tensor  # the panel of each column
 
 
 @helper
@@ -46,9 +46,17 @@ def panel_of(panels: Panels, panel: int) -> tuple[int, int, int, Tensor]:
 
 
 @helper
+def run_end(rows: Tensor, start: int, height: int, bound: int) -> int:
+    """Where the rows from `start` on reach `bound`."""
+    while start < height and rows[start] < bound:
+        start += 1
+    return start
+
+
+@helper
 def _allowed_zeros(width: int) -> float:
     """The share of stored zeros that is worth a supernode less."""
-    return 0.7 if width <= 8 else 0.4 if width <= 16 else 0.15 if width <= 48 else 0.05
+    return 0.6 if width <= 8 else 0.25 if width <= 16 else 0.1 if width <= 48 else 0.05
 
 
 @helper
@@ -92,6 +100,19 @@ def _lay_out(task: int, size: int, tree: Tree, pads: int, panels: Panels, scratc
     facts[0], facts[1], facts[2], facts[3] = panel, storage, tallest, listed
 
 
+@helper
+def _count_updates(panels: Panels) -> None:
+    for panel in range(panels.total):
+        _, row, height, rows = panel_of(panels, panel)
+        while row < height:
+            after = panels.owner[rows[row]] + 1
+            panels.updates[after] += 1
+            row = run_end(rows, row, height, panels.first[after])
+    panels.updates[0] = 0
+    for panel in range(panels.total):
+        panels.updates[panel + 1] += panels.updates[panel]
+
+
 @Kernel
 def _list_rows(task: int, A: Entries, tree: Tree, panels: Panels, scratch: Tensor) -> None:
     """Add each row to the supernodes on the paths up from its entries. A supernode goes by its first panel here."""
@@ -116,12 +137,12 @@ def _list_rows(task: int, A: Entries, tree: Tree, panels: Panels, scratch: Tenso
                     panels.rows[cursor[node]], marked[node] = row, row
                     cursor[node] += 1
                     node = above[node]
+    _count_updates(panels)
 
 
 @Kernel
-def _list_updates(task: int, panels: Panels, is_counted: int, cursor: Tensor, work: Tensor) -> None:
-    """Count each panel's updates; or list them, and add up the multiplications that make each panel."""
-    panels.updates[0] = 0
+def _list_updates(task: int, panels: Panels, cursor: Tensor, work: Tensor) -> None:
+    """Also add up the multiplications that make each panel."""
     for panel in range(panels.total):
         cursor[panel], work[panel] = panels.updates[panel], 0
     for panel in range(panels.total):
@@ -130,33 +151,23 @@ def _list_updates(task: int, panels: Panels, is_counted: int, cursor: Tensor, wo
         row = width
         while row < height:
             target, start = panels.owner[rows[row]], row
-            while row < height and rows[row] < panels.first[target + 1]:
-                row += 1
-            if is_counted:
-                panels.source[cursor[target]], panels.source_row[cursor[target]] = panel, start
-                cursor[target] += 1
-                work[target] += (width + 8) * (row - start) * (height - start) + 1000
-            else:
-                panels.updates[target + 1] += 1
-    if not is_counted:
-        for panel in range(panels.total):
-            panels.updates[panel + 1] += panels.updates[panel]
+            row = run_end(rows, start, height, panels.first[target + 1])
+            panels.source[cursor[target]], panels.source_row[cursor[target]] = panel, start
+            cursor[target] += 1
+            work[target] += (width + 8) * (row - start) * (height - start) + 1000
 
 
 def plan_panels(A: Entries, tree: Tree, pads: bool) -> tuple[Panels, Tensor]:
     """The panels, and the work of each. With `pads`, they store some zeros so as to be fewer and wider."""
     size, like, facts = A.size, tree.order, words(4)
-    scratch = empty((4 * (size + 1),), like, torch.int64)
-    first, height, offset, row_start, updates = empty((5, size + 1), scratch).unbind()
-    panels = Panels(0, 0, 0, first, height, offset, row_start, like, updates, like, like, empty((size,), like))
-    _lay_out(1, size, tree, int(pads), panels, scratch, facts)
+    scratch, table = empty((4 * (size + 1),), like, torch.int64), empty((5, size + 1), like, torch.int64)
+    owner = empty((size,), like)
+    _lay_out(1, size, tree, int(pads), Panels(0, 0, 0, *table.unbind(), owner, like, like, like), scratch, facts)
     total, storage, tallest, listed = facts
-    first, height, offset, row_start, updates = torch.stack([array[: total + 1] for array in (*panels[3:7], updates)])
-    rows, work = empty((listed,), like), empty((total,), scratch)
-    panels = Panels(total, storage, tallest, first, height, offset, row_start, rows, updates, like, like, panels.owner)
+    columns, work = table[:, : total + 1].clone().unbind(), empty((total,), scratch)
+    panels = Panels(total, storage, tallest, *columns, owner, empty((listed,), like), like, like)
     _list_rows(1, A, tree, panels, scratch)
-    _list_updates(1, panels, 0, scratch, work)
-    source, source_row = empty((2, int(updates[total])), like).unbind()
-    panels = panels._replace(source=source, source_row=source_row)
-    _list_updates(1, panels, 1, scratch, work)
+    count = int(panels.updates[total])
+    panels = panels._replace(source=empty((count,), like), source_row=empty((count,), like))
+    _list_updates(1, panels, scratch, work)
     return panels, work

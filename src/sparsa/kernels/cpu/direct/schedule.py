@@ -15,7 +15,7 @@ from torch import Tensor
 from sparsa.kernels.cpu.direct.panels import Panels
 from sparsa.kernels.cpu.direct.tree import Tree
 
-UPDATE, ELIMINATE = 1, 2  # the steps of a job. The rows of the diagonal block are always eliminated once updated
+UPDATE, ELIMINATE, BOTH = 1, 2, 3  # a job's steps. The rows of the diagonal block are always eliminated once updated
 JOB_WORDS = 6  # its range of panels, whether it takes those at the top, its range of rows, and its steps
 _SUBTREE_JOBS = 32
 _WORTH_THREADS = 1 << 20  # multiplications
@@ -44,7 +44,7 @@ def _top_stages(panels: Panels, top: np.ndarray, work: np.ndarray) -> Iterator[l
     done = 0
     for index in [*np.flatnonzero(work[top] > _WORTH_THREADS).tolist(), len(top)]:
         if done < index:
-            yield [(top[done], top[index - 1] + 1, 1, 0, panels.tallest, UPDATE | ELIMINATE)]
+            yield [(top[done], top[index - 1] + 1, 1, 0, panels.tallest, BOTH)]
         if index < len(top):
             panel, done = int(top[index]), index + 1
             height, width = int(panels.height[panel]), int(panels.first[panel + 1] - panels.first[panel])
@@ -56,15 +56,16 @@ def _top_stages(panels: Panels, top: np.ndarray, work: np.ndarray) -> Iterator[l
 
 def plan_schedule(panels: Panels, tree: Tree, work: Tensor) -> Schedule:
     """The schedule of panels that take `work` each."""
+    is_top = np.zeros(panels.total + 1, bool)
+    if tree.operations < 4 * _WORTH_THREADS and tree.fill < _WORTH_THREADS // 16:
+        return Schedule(torch.tensor([0, panels.total, 0, 0, panels.tallest, BOTH]), [0, 1], torch.from_numpy(is_top))
     before = np.concatenate([[0], work.numpy().cumsum()])
-    is_top, cuts = np.zeros(panels.total + 1, bool), [0, panels.total]
-    if before[-1] > 8 * _WORTH_THREADS:
-        most = max(before[-1] // _SUBTREE_JOBS, _WORTH_THREADS)
-        below, parent = _subtree_work(panels, tree, before)
-        is_top[:-1], is_top[-1] = below > most, True
-        roots = np.flatnonzero(is_top[parent] & ~is_top[:-1])
-        cuts = [0, *(roots[np.flatnonzero(np.diff(below[roots].cumsum() // most))] + 1).tolist(), panels.total]
-    stages = [[(first, stop, 0, 0, panels.tallest, UPDATE | ELIMINATE) for first, stop in pairwise(cuts)]]
+    most = max(before[-1] // _SUBTREE_JOBS, _WORTH_THREADS)
+    below, parent = _subtree_work(panels, tree, before)
+    is_top[:-1], is_top[-1] = below > most, True
+    roots = np.flatnonzero(is_top[parent] & ~is_top[:-1])
+    cuts = [0, *(roots[np.flatnonzero(np.diff(below[roots].cumsum() // most))] + 1).tolist(), panels.total]
+    stages = [[(first, stop, 0, 0, panels.tallest, BOTH) for first, stop in pairwise(cuts)]]
     stages += filter(None, _top_stages(panels, np.flatnonzero(is_top[:-1]), work.numpy()))
     jobs = np.array([job for stage in stages for job in stage], np.int64)
     return Schedule(torch.from_numpy(jobs), np.cumsum([0, *map(len, stages)]).tolist(), torch.from_numpy(is_top))

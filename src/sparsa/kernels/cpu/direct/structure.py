@@ -39,7 +39,7 @@ class Entries(NamedTuple):
 def _find_mirrors(task: int, A: Entries, cursor: Tensor, facts: Tensor) -> None:
     for row in range(A.size):
         cursor[row], A.diagonal[row] = A.indptr[row], -1
-    unmatched, envelope = 0, 0.0
+    unmatched, missing, envelope, operations = 0, 0, 0, 0.0
     for row in range(A.size):
         reach = 0
         for entry in range(A.indptr[row], A.indptr[row + 1]):
@@ -53,8 +53,9 @@ def _find_mirrors(task: int, A: Entries, cursor: Tensor, facts: Tensor) -> None:
             A.mirror[entry], reach = at, max(reach, row - col)
             if col == row:
                 A.diagonal[row] = entry
-        envelope += reach * float(reach)
-    facts[0], facts[1] = unmatched, int(min(envelope, 1e18))
+        missing, envelope = missing + (A.diagonal[row] < 0), envelope + reach
+        operations += reach * float(reach)
+    facts[0], facts[1], facts[2], facts[3] = unmatched, missing, envelope, int(min(operations, 1e18))
 
 
 class Structure(Keeper):
@@ -62,20 +63,18 @@ class Structure(Keeper):
 
     Attributes:
         unmatched: The number of entries whose mirror image is not stored.
-        envelope: About the operations of a Cholesky factorization in the given order, at most.
+        missing_diagonal: The number of rows that store no diagonal entry.
+        envelope: The positions from the start of each row to its diagonal, which a factor in this order may fill.
+        envelope_operations: About what it takes to factor those.
     """
 
     def __init__(self, indptr: Tensor, cols: Tensor, copies: int) -> None:
         super().__init__()
-        size, nnz, facts = indptr.shape[0] - 1, cols.shape[0], words(2)
+        size, nnz, facts = indptr.shape[0] - 1, cols.shape[0], words(4)
         self.copies, self.size, self.nnz = copies, size, nnz
         self.entries = Entries(size, nnz, indptr, cols, empty((nnz,), indptr), empty((size,), indptr))
         _find_mirrors(1, self.entries, empty((size,), indptr), facts)
-        self.unmatched, self.envelope = facts
-
-    def as_scipy(self, data: np.ndarray) -> scipy.sparse.csr_array:
-        """One copy, holding `data`."""
-        return scipy.sparse.csr_array((data, self.entries.cols.numpy(), self.entries.indptr.numpy()), (self.size,) * 2)
+        self.unmatched, self.missing_diagonal, self.envelope, self.envelope_operations = facts
 
     def symmetrised(self) -> tuple[Structure, Tensor | None]:
         """The structure of `A + A.T`; and where this one's entries lie in it, unless it is this one."""
@@ -83,7 +82,8 @@ class Structure(Keeper):
 
 
 def _symmetrised(structure: Structure) -> tuple[Structure, Tensor]:
-    ones = structure.as_scipy(np.ones(structure.nnz, np.int8))
+    A = structure.entries
+    ones = scipy.sparse.csr_array((np.ones(A.nnz, np.int8), A.cols.numpy(), A.indptr.numpy()), (A.size, A.size))
     union = ones + 2 * ones.T
     whole = Structure(torch.from_numpy(union.indptr), torch.from_numpy(union.indices), structure.copies)
     return whole, torch.from_numpy(np.flatnonzero(union.data & 1))
@@ -120,7 +120,7 @@ def _inspect(task: int, tasks: int, A: Entries, copies: int, values: Tensor, tol
                 found[2] = min(found[2], unknown)
         for entry in range(A.indptr[row], A.indptr[row + 1]):
             value, image = own[entry], _value_at(own, A.mirror[entry]).conjugate()
-            if value != image:
+            if value != image and unknown < found[0]:
                 scale = abs(pivot) ** 0.5 * abs(_value_at(own, A.diagonal[A.cols[entry]])) ** 0.5
                 if not abs(value - image) < tolerance * (abs(value) + abs(image) + scale):
                     found[0] = min(found[0], unknown)

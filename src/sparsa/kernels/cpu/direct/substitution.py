@@ -7,12 +7,14 @@ from torch import Tensor
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.direct.dense import combination, conjugate, everywhere, store_sum
 from sparsa.kernels.cpu.direct.panels import Panels, panel_of
+from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
 from sparsa.kernels.cpu.simd import Tile, fma, load, size, store
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import lanes_of, one_register, whole
 from sparsa.kernels.memory import empty
 
+_AHEAD = 512  # numbers
 _BLOCK = 8  # columns of a panel that are read side by side
 
 
@@ -30,9 +32,18 @@ class _Sides(NamedTuple):
 
 
 @helper
+def _fetch_ahead(factor: Tensor, start: int, count: int, direction: int) -> None:
+    """Ask for as many numbers as are about to be read, further on. The processor does not foresee short columns."""
+    ahead = start + direction * max(count, _AHEAD)
+    for offset in range(0, count, 8):
+        prefetch(factor, ahead + offset)
+
+
+@helper
 def _forward(own: Tensor, width: int, height: int, y: Tensor, one: Tile) -> None:
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
+        _fetch_ahead(own, start * height, (stop - start) * height, 1)
         for col in range(start + 1, stop):
             value = y[col]
             for k in range(start, col):
@@ -47,6 +58,7 @@ def _forward(own: Tensor, width: int, height: int, y: Tensor, one: Tile) -> None
 def _backward(own: Tensor, width: int, height: int, y: Tensor, sums: Tensor, one: Tile) -> None:
     for start in range((width - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
         stop = min(start + _BLOCK, width)
+        _fetch_ahead(own, start * height, (stop - start) * height, -1)
         for col in range(start, stop):
             column, total = own + col * height, one
             for row in range(stop, height, size(one)):
@@ -91,29 +103,50 @@ def _entry(factor: Tensor, at: int, in_lanes: int, one: Tile) -> Tile:
 
 @helper
 def _forward_in_lanes(panels: Panels, panel: int, factor: Tensor, y: Tensor, in_lanes: int, one: Tile) -> None:
-    (first, width, height, rows), lanes, offset = panel_of(panels, panel), size(one), panels.offset[panel]
-    for start in range(0, width, _BLOCK):
-        for row in range(start + 1, height):
-            total = one
-            for k in range(start, min(start + _BLOCK, width, row)):
-                entry = _entry(factor, offset + k * height + row, in_lanes, one)
-                total = fma(entry, load(y, (first + k) * lanes, one, 0), total)
+    (first, width, height, rows), lanes = panel_of(panels, panel), size(one)
+    each, own = lanes if in_lanes else 1, y + first * lanes
+    for start in range(0, width, 4):  # four columns share each store to `y`. A narrower block is filled out with zeros
+        stop, lowest = min(start + 4, width), panels.offset[panel] + start * height
+        last = lowest + (stop - 1 - start) * height
+        _fetch_ahead(factor, each * lowest, each * (stop - start) * height, 1)
+        a = b = c = d = one
+        for col in range(start, stop):
+            a, b, c, d = load(own, col * lanes, one, 0), a, b, c
+            for row in range(col + 1, stop):
+                term = fma(_entry(factor, lowest + (col - start) * height + row, in_lanes, one), a, one)
+                store(own, row * lanes, load(own, row * lanes, one, 0) - term, 0)
+        for row in range(stop, height):
+            total = fma(_entry(factor, last + row, in_lanes, one), a, one)
+            if last > lowest:
+                total = fma(_entry(factor, last - height + row, in_lanes, one), b, total)
+                total = fma(_entry(factor, max(last - 2 * height, lowest) + row, in_lanes, one), c, total)
+                total = fma(_entry(factor, lowest + row, in_lanes, one), d, total)
             store(y, rows[row] * lanes, load(y, rows[row] * lanes, one, 0) - total, 0)
 
 
 @helper
 def _backward_in_lanes(panels: Panels, panel: int, factor: Tensor, y: Tensor, in_lanes: int, one: Tile) -> None:
     (first, width, height, rows), lanes = panel_of(panels, panel), size(one)
-    for col in range(width - 1, -1, -1):
-        at, row, even, odd = panels.offset[panel] + col * height, height - 1, one, one
-        while row > col + 1:  # from the bottom, so that the rows just found are needed last
-            even = fma(_entry(factor, at + row, in_lanes, one), load(y, rows[row] * lanes, one, 0), even)
-            odd = fma(_entry(factor, at + row - 1, in_lanes, one), load(y, rows[row - 1] * lanes, one, 0), odd)
-            row -= 2
-        if row > col:
-            even = fma(_entry(factor, at + row, in_lanes, one), load(y, rows[row] * lanes, one, 0), even)
-        scaled = fma(_entry(factor, at + col, in_lanes, one), conjugate(load(y, (first + col) * lanes, one, 0)), one)
-        store(y, (first + col) * lanes, scaled - odd - even, 0)
+    each, own = lanes if in_lanes else 1, y + first * lanes
+    for stop in range(width, 0, -4):  # four columns share each load of `y`. In a narrower block, the first repeats
+        start, last = max(stop - 4, 0), panels.offset[panel] + (stop - 1) * height
+        lowest = last - (stop - 1 - start) * height
+        _fetch_ahead(factor, each * lowest, each * (stop - start) * height, -1)
+        a = b = c = d = one
+        for row in range(stop, height):
+            known = load(y, rows[row] * lanes, one, 0)
+            a = fma(_entry(factor, last + row, in_lanes, one), known, a)
+            if last > lowest:
+                b = fma(_entry(factor, last - height + row, in_lanes, one), known, b)
+                c = fma(_entry(factor, max(last - 2 * height, lowest) + row, in_lanes, one), known, c)
+                d = fma(_entry(factor, lowest + row, in_lanes, one), known, d)
+        for col in range(stop - 1, start - 1, -1):
+            at = lowest + (col - start) * height
+            for row in range(stop - 1, col, -1):
+                a = fma(_entry(factor, at + row, in_lanes, one), load(own, row * lanes, one, 0), a)
+            scaled = fma(_entry(factor, at + col, in_lanes, one), conjugate(load(own, col * lanes, one, 0)), one)
+            store(own, col * lanes, scaled - a, 0)
+            a, b, c = b, c, d
 
 
 @Kernel

@@ -19,7 +19,7 @@ from sparsa.kernels.cpu.direct.dense import (
     subtract_product,
     tiles_of,
 )
-from sparsa.kernels.cpu.direct.panels import WIDEST, Panels, panel_of
+from sparsa.kernels.cpu.direct.panels import WIDEST, Panels, panel_of, run_end
 from sparsa.kernels.cpu.direct.schedule import ELIMINATE, JOB_WORDS, UPDATE, Schedule
 from sparsa.kernels.cpu.direct.structure import Entries
 from sparsa.kernels.cpu.direct.tree import Tree
@@ -116,10 +116,9 @@ def _update(
         low = _first_from(source_rows, start, stride, rows[run[0]])
         high = _first_from(source_rows, low, stride, rows[run[1] - 1] + 1)
         if low < high:
-            cols, left = 0, own.factor + panels.offset[source]
-            while start + cols < stride and source_rows[start + cols] < first + width:
-                product.col_places[cols] = (source_rows[start + cols] - first) * height
-                cols += 1
+            cols, left = run_end(source_rows, start, stride, first + width) - start, own.factor + panels.offset[source]
+            for col in range(cols):
+                product.col_places[col] = (source_rows[start + col] - first) * height
             for row in range(low, high):
                 product.row_places[row - low] = positions[source_rows[row]]
             _pack(left + start, stride, depth, cols, own.pivots + source_first, product.packed, tiles)
