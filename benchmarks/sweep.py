@@ -236,22 +236,20 @@ UNTIMED = {
 }
 
 
-def contests_of(operations: dict[str, tuple], operands: Operands) -> Iterator[Contest]:
-    """A contest for each line of a table such as `OPERATIONS`."""
-    for label, (ours, *rivals) in operations.items():
-        named = dict(zip(("torch", "SciPy") if operands.device == "cpu" else ("torch",), rivals))
-        calls = {name: lambda f=f: f(operands) for name, f in named.items() if f}
-        yield Contest(label, ours, calls, lambda: (operands.renewed(ours.__code__.co_names),))
+def add_row(name: str, size: str, operations: dict[str, tuple], kind: type[Operands], target: float) -> None:
+    """A row with a contest for each line of a table such as `OPERATIONS`."""
+    covered = " ".join(label.partition(",")[0] for label in operations)
 
-
-def _add_row(size: str) -> None:
-    covered = " ".join(label.partition(",")[0] for label in OPERATIONS)
-
-    @row(f"Other operations, {size}", 3, 3, covers=covered, again=(3, 3))
+    @row(f"{name}, {size}", target, target, covers=covered, again=(target, target))
     def contests(device: str) -> Iterator[Contest]:
-        if SIZES[size][1] <= inputs.LARGEST:
-            yield from contests_of(OPERATIONS, Operands(*SIZES[size], device))
+        if SIZES[size][1] > inputs.LARGEST:
+            return
+        operands = kind(*SIZES[size], device)
+        for label, (ours, *rivals) in operations.items():
+            named = dict(zip(("torch", "SciPy") if device == "cpu" else ("torch",), rivals))
+            calls = {name: lambda f=f: f(operands) for name, f in named.items() if f}
+            yield Contest(label, ours, calls, lambda: (operands.renewed(ours.__code__.co_names),))
 
 
 for _size in SIZES:
-    _add_row(_size)
+    add_row("Other operations", _size, OPERATIONS, Operands, target=3)

@@ -5,7 +5,7 @@ A peer does the same work: where ours gives new values, so does the peer, and it
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 
 import sparsa
-from benchmarks import inputs
-from benchmarks.harness import Contest, row
-from benchmarks.sweep import SIZES, Operands, contests_of
+from benchmarks.sweep import SIZES, Operands, add_row
 
 
 class WordOperands(Operands):
@@ -227,14 +225,5 @@ WORDS: dict[str, tuple[Callable, Callable | None, Callable | None]] = {
 }
 
 
-def _add_row(size: str) -> None:
-    covered = " ".join(label.partition(",")[0] for label in WORDS)
-
-    @row(f"Everyday words, {size}", 1.5, 1.5, covers=covered, again=(1.5, 1.5))
-    def contests(device: str) -> Iterator[Contest]:
-        if SIZES[size][1] <= inputs.LARGEST:
-            yield from contests_of(WORDS, WordOperands(*SIZES[size], device))
-
-
 for _size in SIZES:
-    _add_row(_size)
+    add_row("Everyday words", _size, WORDS, WordOperands, target=1.5)
