@@ -130,7 +130,8 @@ def eye(
         >>> sparsa.eye(2, 3, k=1).to_dense().tolist()
         [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
-    shape, dense = as_shape(n if m is None else (n, m)), as_shape(dense_shape)
+    sizes = [*n] if isinstance(n, (tuple, list)) else [n]
+    shape, dense = as_shape(sizes if m is None else [*sizes, m]), as_shape(dense_shape)
     if len(shape) not in (1, 2):
         raise ValueError(f"eye takes two matrix sizes, not {shape}: pass dense_shape=, or expand() for a batch")
     shape, k = (shape[0], shape[-1]), operator.index(k)
