@@ -179,6 +179,7 @@ def test_numpy_in_named_operations():
     check(sparsa.spmm(A, X=x, reduce="max"), [1.0, 30])
     check(sparsa.sddmm(A, x, x), [[1, 0], [20, 300]])
     check(sparsa.einsum("ij,j->i", A, x), [1.0, 32])
+    check(sparsa.vmap(lambda row, scale: row * scale)(A, x), [[1, 0], [20, 30]])
     check(sparsa.from_dense(x) / x, [1, 1])
     check(x < A, [[False, False], [True, False]])
     check(A.masked_fill(x > 1, 0), [[1, 0], [2, 0]])

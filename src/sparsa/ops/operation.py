@@ -47,7 +47,7 @@ def serving(*functions: Callable) -> Callable[[F], F]:
     return register
 
 
-def _as_tensors(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+def as_tensors(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """The arguments with each array as a tensor, on the device of the first that has one."""
     devices = [x.device for x in (*args, *kwargs.values()) if isinstance(x, (Entries, Pattern, Tensor))]
 
@@ -85,7 +85,7 @@ def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Call
             given = (*args, *kwargs.values()) if kwargs else args
             for argument in given:  # loops, as `any` would add a Python call to every operation
                 if isinstance(argument, ndarray):
-                    args, kwargs = _as_tensors(args, kwargs)
+                    args, kwargs = as_tensors(args, kwargs)
                     break
             if kwargs and ("axis" in kwargs or "keepdims" in kwargs):
                 kwargs = _renamed(kwargs, renamed)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsa.arguments import as_dim
 from sparsa.entries import Entries
-from sparsa.ops.operation import lifters
+from sparsa.ops.operation import as_tensors, lifters
 from sparsa.torch_internals import pytree, untraced
 from sparsa.transforms.mapped import Axis, lift
 
@@ -66,6 +66,8 @@ def vmap(f: Callable, in_dims: Any = 0, out_dims: Any = 0, *, randomness: str = 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, spec = pytree.tree_flatten(args, is_leaf=_is_sparse)
         dims = _dims_for(tuple(in_dims) if isinstance(in_dims, list) else in_dims, args, "in_dims")
+        converted, _ = as_tensors(tuple([None if dim is None else leaf for leaf, dim in zip(leaves, dims)]), {})
+        leaves = [leaf if dim is None else x for leaf, x, dim in zip(leaves, converted, dims)]
         size = _mapped_size(leaves, dims)
         leaves = [leaf if dim is None else _moved(leaf, dim, 0) for leaf, dim in zip(leaves, dims)]
         results: list[Any] = []
