@@ -124,7 +124,11 @@ def test_every_device_draws_the_same_uniform_sample(replace):
     for name in ("cpu", "reference"):
         with forced(name):
             torch.manual_seed(1)
-            found.append(sample_neighbors(A, [4000, 2000], [500, 12, 3], replace=replace).entries)
+            found.append(
+                sample_neighbors(
+                    sparsa.from_coo(A.indices, shape=A.shape), [4000, 2000], [500, 12, 3], replace=replace
+                ).entries
+            )
     assert torch.equal(*found)
 
 

@@ -1,7 +1,7 @@
 """Pieces of a graph around some of its nodes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,14 +9,16 @@ from torch import Tensor
 from sparsa.arguments import as_indices, as_integers
 from sparsa.entries import check_sparse, wrap
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.memory import packed
 from sparsa.kernels.randomness import draw_seed
-from sparsa.kernels.sampling import ALL, CLOSED, Draw, Found, Hops
+from sparsa.kernels.sampling import ALL, CLOSED, Draw, Found, Hops, Sampler
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operands import may_need_gradient
+from sparsa.ops.operation import prepared
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather
 from sparsa.primitives.indices import index_map
-from sparsa.primitives.sampling import as_weights, neighbourhood
+from sparsa.primitives.sampling import as_weights, sampler
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced, unwrapped
 
@@ -80,15 +82,21 @@ def rows_of(pattern: Pattern) -> Rows:
     return pattern.plans.rows(pattern.key([0]), pattern.key([1]))
 
 
+def _prepare(pattern: Pattern, nodes: Tensor, *rest: Any) -> Sampler:
+    *weights, hops, replace, _ = rest
+    return sampler(rows_of(pattern), len(nodes), hops, Draw(0, replace, *weights))
+
+
 @structural
 def _around(pattern: Pattern, nodes: Tensor | Sequence[int], name: str, hops: Hops, how: Draw) -> tuple[Found, Pattern]:
-    rows, nodes = rows_of(pattern), as_nodes(nodes, pattern.grid[0], name).to(pattern.device)
-    how = how if how.weights is None else how._replace(weights=as_weights(how.weights, rows))
-    if not (found := neighbourhood(rows, nodes, hops, how)).is_distinct:
+    nodes = packed(as_nodes(nodes, pattern.grid[0], name).to(pattern.device, torch.int64))
+    weights = () if how.weights is None else (as_weights(how.weights, rows_of(pattern)),)
+    run = prepared(_prepare, (hops, how.replace, len(weights)), pattern, nodes, *weights)
+    if not (found := run(nodes, Draw(how.seed, how.replace, *weights))).is_distinct:
         ordered = nodes.sort().values
         repeated = int(ordered[1:][ordered.diff() == 0][0])
         raise ValueError(f"{name} must be distinct, but node {repeated} is repeated: pass {name}.unique()")
-    return found, trusted_pattern(found.coords, tuple(found.nodes.shape) * 2, increasing=False)
+    return found, trusted_pattern(found.coords, (found.nodes.shape[0],) * 2, increasing=False)
 
 
 def _sample(A: SparseTensor, nodes: Tensor | Sequence[int], name: str, hops: Hops, how: Draw) -> Sample:
@@ -153,4 +161,4 @@ def subgraph(A: SparseTensor, nodes: Tensor | Sequence[int], hops: int = 0) -> S
     most = max(A.shape[0], 1 << 20)  # the record has counts for each hop
     if not 0 <= hops <= most:
         raise ValueError(f"hops must be from 0 to {most:,}, not {hops}")
-    return _sample(A, nodes, "nodes", Hops([ALL] * hops, CLOSED), Draw(0))
+    return _sample(A, nodes, "nodes", Hops((ALL,) * hops, CLOSED), Draw(0))

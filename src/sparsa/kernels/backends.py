@@ -20,7 +20,7 @@ from sparsa.kernels.compressed import Matrix, Rows, Union
 from sparsa.kernels.forks import no_fork
 from sparsa.kernels.graphs import Clouds, Walks
 from sparsa.kernels.records import EdgePairs, Launch, Pick, Sizes, Sorted, Types
-from sparsa.kernels.sampling import Draw, Found, Hops
+from sparsa.kernels.sampling import Draw, Hops, Sampler
 from sparsa.torch_internals import require_data
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class SamplingKernels(Protocol):
     """Random entries of rows, and the neighbourhoods that they span."""
 
     def draw(self, rows: Rows, count: int, how: Draw, /) -> Tensor: ...
-    def neighbourhood(self, rows: Rows, seeds: Tensor, hops: Hops, how: Draw, /) -> Found | None: ...
+    def sampler(self, rows: Rows, count: int, hops: Hops, like: Draw, /) -> Sampler: ...
 
 
 class LayerKernels(Protocol):

@@ -7,7 +7,7 @@ number depends on the order of the work, on the threads or on the device. A stre
 import torch
 from torch import Tensor
 
-from sparsa.torch_internals import structural
+from sparsa.torch_internals import empty_on_cpu, structural
 
 
 def _signed(word: int) -> int:
@@ -24,8 +24,9 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     """63 bits from `generator`, or from the one that `torch.manual_seed` sets."""
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator or None, not {type(generator).__name__}")
-    device = "cpu" if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    if generator is None:
+        return int(empty_on_cpu((), (), torch.int64).random_())
+    return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
 
 
 def _shifted(words: Tensor, places: int) -> Tensor:

@@ -1,6 +1,6 @@
 """What the kernels that sample entries take and give, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from torch import Tensor
@@ -23,7 +23,7 @@ class Hops(NamedTuple):
     With `copies`, the graph stands for so many disjoint copies of itself, and node `i` of copy `c` is `c * n + i`.
     """
 
-    fanouts: Sequence[int]
+    fanouts: tuple[int, ...]
     ending: int = OPEN
     copies: int = 1
 
@@ -46,6 +46,9 @@ class Found(NamedTuple):
     node_counts: list[int]
     entry_counts: list[int]
     is_distinct: bool
+
+
+Sampler = Callable[[Tensor, Draw], Found]  # of int64 seeds; they and the draw are like those that it was prepared for
 
 
 def refuse_weight(weights: Tensor, entry: int) -> NoReturn:

@@ -1,12 +1,11 @@
 """Random entries of rows, and the neighbourhoods that they span, on any device. None of it has a derivative."""
 
-import torch
 from torch import Tensor
 
 from sparsa.kernels.backends import sampling_kernels
 from sparsa.kernels.compressed import Rows
-from sparsa.kernels.memory import as_dtype, packed, require_fit
-from sparsa.kernels.sampling import Draw, Found, Hops, refuse_outside
+from sparsa.kernels.memory import packed, require_fit
+from sparsa.kernels.sampling import Draw, Hops, Sampler
 from sparsa.torch_internals import is_lazy_zero, require_data, unwrapped
 
 MOST_DRAWS = 1 << 31  # from one row with replacement, so that no count of draws overflows
@@ -35,10 +34,7 @@ def drawn_entries(rows: Rows, count: int, how: Draw) -> Tensor:
     return sampling_kernels(rows.indptr).draw(rows, _possible(count, rows, how), how)
 
 
-def neighbourhood(rows: Rows, seeds: Tensor, hops: Hops, how: Draw) -> Found:
-    """The sample of a square matrix that grows from `seeds`, a vector of integers on its device."""
-    hops = Hops([_possible(fanout, rows, how) for fanout in hops.fanouts], hops.ending, hops.copies)
-    found = sampling_kernels(seeds).neighbourhood(rows, packed(as_dtype(seeds, torch.int64)), hops, how)
-    if found is None:
-        refuse_outside(seeds, rows.count)
-    return found  # type: ignore[return-value]
+def sampler(rows: Rows, count: int, hops: Hops, like: Draw) -> Sampler:
+    """Prepare to grow samples of a square matrix from `count` seeds, which must be packed int64 on its device."""
+    hops = hops._replace(fanouts=tuple([_possible(fanout, rows, like) for fanout in hops.fanouts]))
+    return sampling_kernels(rows.indptr).sampler(rows, count, hops, like)

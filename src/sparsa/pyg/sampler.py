@@ -1,6 +1,5 @@
 """Neighbour sampling as PyG's loader of nodes calls for it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,7 @@ from sparsa.kernels.compressed import Rows
 from sparsa.kernels.randomness import draw_seed
 from sparsa.kernels.sampling import INDUCED, OPEN, Draw, Hops
 from sparsa.pattern import Pattern
-from sparsa.primitives.sampling import as_weights, neighbourhood
+from sparsa.primitives.sampling import as_weights, sampler
 from sparsa.torch_internals import structural
 
 
@@ -30,7 +29,7 @@ class NeighborSampler:
     """Draws the pieces of one graph that `NeighborLoader` makes its batches of."""
 
     rows: Rows
-    num_neighbors: Sequence[int]
+    num_neighbors: tuple[int, ...]
     replace: bool
     subgraph_type: SubgraphType
     disjoint: bool
@@ -43,14 +42,17 @@ class NeighborSampler:
 
     @structural
     def sample_from_nodes(self, index: NodeSamplerInput) -> SamplerOutput:
-        seeds, copies = index.node.to(self.rows.indptr.device), max(len(index.node), 1) if self.disjoint else 1
+        seeds, copies = (
+            index.node.to(self.rows.indptr.device, torch.int64).contiguous(),
+            max(len(index.node), 1) if self.disjoint else 1,
+        )
         if self.disjoint:
             seeds = seeds + self.rows.count * torch.arange(len(seeds), device=seeds.device)
         hops = Hops(self.num_neighbors, INDUCED if self.subgraph_type == SubgraphType.induced else OPEN, copies)
         weights = None if self.weights is None else as_weights(self.weights, self.rows)
-        found = neighbourhood(
-            self.rows, seeds, hops, Draw(draw_seed(self.generator) ^ self.rank, self.replace, weights)
-        )
+        how = Draw(draw_seed(self.generator) ^ self.rank, self.replace, weights)
+        # It is prepared anew, as the graph moves to shared memory when a worker is spawned.
+        found = sampler(self.rows, len(seeds), hops, how)(seeds, how)
         targets, sources = found.coords.long()
         out = SamplerOutput(found.nodes, sources, targets, found.entries, metadata=(index.input_id, None))
         if self.disjoint:

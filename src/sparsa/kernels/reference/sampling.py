@@ -1,5 +1,6 @@
 """Random entries of rows, and the neighbourhoods that they span. Uniform draws equal those of the CPU kernels."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import require_room
 from sparsa.kernels.randomness import random_below, random_unit, stream_of
-from sparsa.kernels.sampling import ALL, INDUCED, OPEN, Draw, Found, Hops, refuse_weight
+from sparsa.kernels.sampling import ALL, INDUCED, OPEN, Draw, Found, Hops, Sampler, refuse_outside, refuse_weight
 
 
 class _Runs(NamedTuple):
@@ -114,12 +115,14 @@ def _among(rows: Rows, nodes: Tensor, first: int) -> Tensor:
     return torch.stack([part[0], order[places], part[2]])[:, keys[places] == part[1]]
 
 
-def neighbourhood(rows: Rows, seeds: Tensor, hops: Hops, how: Draw) -> Found | None:
-    """The sample that grows from the int64 `seeds`, or `None` if one of them is out of range."""
-    outside, repeats = (seeds < 0) | (seeds >= rows.count * hops.copies), seeds.sort().values.diff() == 0
-    is_outside, has_repeats = torch.stack([outside.any(), repeats.any()]).tolist()
-    if is_outside:
-        return None
+def sampler(rows: Rows, count: int, hops: Hops, like: Draw) -> Sampler:
+    """Prepare to grow samples from `count` seeds."""
+    return partial(_grown, rows, hops)
+
+
+def _grown(rows: Rows, hops: Hops, seeds: Tensor, how: Draw) -> Found:
+    refuse_outside(seeds, rows.count * hops.copies)
+    has_repeats = bool((seeds.sort().values.diff() == 0).any())
     nodes, visited, parts, node_counts = seeds.clone(), 0, [none := seeds.new_empty(3, 0)], [len(seeds)]
     for fanout in hops.fanouts:
         part, first, visited = none, visited, len(nodes)

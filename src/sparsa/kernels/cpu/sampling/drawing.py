@@ -14,7 +14,7 @@ from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import I32, prefetch, stack_zeros, through
 from sparsa.kernels.cpu.randomness import stream_of
-from sparsa.kernels.cpu.runtime import Kernel, Static, put, words
+from sparsa.kernels.cpu.runtime import Kernel, put, words
 from sparsa.kernels.cpu.sampling.rows import (
     Row,
     Weights,
@@ -31,7 +31,6 @@ AHEAD = 24  # how many scattered reads to keep in flight
 RUN = 16  # lists are written so many at a time, and so need that much room beyond their ends
 _GROUP = 128  # rows
 _PENDING = 3 * _GROUP
-_FLAGS = Static(0), Static(1)
 
 
 class Source(NamedTuple):
@@ -41,9 +40,8 @@ class Source(NamedTuple):
     indptr: Any
     cols: Any
     order: Any
-    seed: int
     replace: int
-    has_copies: Any
+    has_copies: int
 
 
 class Lines(NamedTuple):
@@ -53,6 +51,7 @@ class Lines(NamedTuple):
     first: int
     stop: int
     wanted: int
+    seed: int
 
 
 class Lists(NamedTuple):
@@ -181,7 +180,7 @@ def draw_lines(source: Source, weights: Weights, lines: Lines, lists: Lists, at:
                 base, mask = 1, set_cells(lines.wanted if weights is None else 0) - 1
                 for cell in range(mask + 1):
                     lists.cells[cell] = 0
-            chosen = Row(start, length, pending[item + 2], stream_of(source.seed, pending[item]))
+            chosen = Row(start, length, pending[item + 2], stream_of(lines.seed, pending[item]))
             _draw_row(chosen, replace, weights, lists.cells, (mask, base), lists.slots + pending[item + 1])
             base += length
             for place in range(pending[item + 1], pending[item + 1] + chosen.wanted):
@@ -204,22 +203,27 @@ def _draw(_: int, source: Source, weights: Weights, lines: Lines, lists: Lists, 
 _measure_kernel, _draw_kernel = Kernel(_measure), Kernel(_draw)
 
 
-def operands(rows: Rows, how: Draw, fanouts: Sequence[int], copies: int = 1) -> tuple[Source, Weights | None, int]:
-    """The rows and their weights for a kernel; and the cells that the largest draw without replacement works in."""
+def source_of(rows: Rows, replace: bool, copies: int = 1) -> Source:
+    """The rows, for a kernel."""
+    return Source(rows.count, rows.indptr, rows.cols, rows.order, int(replace), int(copies > 1))
+
+
+def work_space(rows: Rows, how: Draw, fanouts: Sequence[int]) -> tuple[int, int]:
+    """How many `Lists.cells` and `Weights.keys` the largest draw needs."""
     most = 0 if how.replace else min(max([0, *fanouts]), rows.longest)
-    source = Source(rows.count, rows.indptr, rows.cols, rows.order, how.seed, int(how.replace), _FLAGS[copies > 1])
-    if (values := how.weights) is None:
-        return source, None, set_cells(most)
-    keys = empty((most,), values, torch.float64)
-    return source, Weights(values, values.stride(0), rows.order, keys), set_cells(0)
+    return set_cells(most if how.weights is None else 0), most + 1
 
 
 def draw(rows: Rows, count: int, how: Draw) -> Tensor:
     """`count` entries of every row, row after row."""
-    (source, weights, size), lines = operands(rows, how, (count,)), Lines(None, 0, rows.count, count)
+    source, lines = source_of(rows, how.replace), Lines(None, 0, rows.count, count, how.seed)
+    (size, keys), values = work_space(rows, how, [count]), how.weights
+    weights = None
+    if values is not None:
+        weights = Weights(values.stride(0), rows.order, values, empty((keys,), values, torch.float64))
     _measure_kernel(1, source, lines, total := words(1))
     slots, cells = (empty((length,), rows.indptr, index_dtype(rows.nnz + 1)) for length in (total[0] + RUN, size))
     _draw_kernel(1, source, weights, lines, Lists(slots, None, None, cells), total)
-    if total[0] < 0:
-        refuse_weight(how.weights, ~total[0])  # type: ignore[arg-type]
+    if values is not None and total[0] < 0:
+        refuse_weight(values, ~total[0])
     return slots[: total[0]]

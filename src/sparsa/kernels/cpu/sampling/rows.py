@@ -20,9 +20,9 @@ class Row(NamedTuple):
 class Weights(NamedTuple):
     """The weight of slot `s` is `values[order[s] * stride]`. `keys` has room for a float64 for each draw from a row."""
 
-    values: Any
     stride: int
     order: Any
+    values: Any
     keys: Any
 
 
@@ -51,16 +51,20 @@ def uniform(row: Row, table: Any, mask: int, base: int, out: Any) -> None:
 
     `table` is the set of offsets drawn, each plus `base`. What earlier rows left there is smaller, so is free.
     """
-    for draw in range(row.wanted):
-        top = row.length - row.wanted + draw
-        key = base + random_below(row.stream, draw, top + 1)
-        if row.length <= mask:  # no two offsets share a cell
-            key += (base + top - key) * (table[key & mask] == key)
+    spare, shift = row.length - row.wanted, row.start - base
+    if row.length <= mask:  # no two offsets share a cell, so no address need wait for what a cell holds
+        for draw in range(row.wanted):
+            top, key = base + spare + draw, base + random_below(row.stream, draw, spare + draw + 1)
+            is_gone = -(table[key & mask] == key)
+            table[top & mask] = top & is_gone
             table[key & mask] = key
-        else:
-            key = base + top if table[_cell(table, mask, base, key)] == key else key
-            table[_cell(table, mask, base, key)] = key
-        out[draw] = row.start + key - base
+            out[draw] = shift + key + ((top - key) & is_gone)
+        return
+    for draw in range(row.wanted):
+        top, key = base + spare + draw, base + random_below(row.stream, draw, spare + draw + 1)
+        key = top if table[_cell(table, mask, base, key)] == key else key
+        table[_cell(table, mask, base, key)] = key
+        out[draw] = shift + key
 
 
 @helper
