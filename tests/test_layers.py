@@ -63,6 +63,7 @@ def test_unsorted_repeated_and_transposed_entries_and_strided_operands():
         agrees(A.coalesce().T, torch.randn(1, 48).expand(tokens, 48), torch.randn(200))
 
 
+@full
 def test_a_coordinate_that_repeats_very_often_is_summed_accurately():
     A = sparsa.from_coo(torch.zeros(2, 10**6, dtype=torch.int32), torch.full((10**6,), 0.1), (32, 32))
     out = linear(torch.ones(3, 32), A, torch.ones(32))

@@ -69,7 +69,7 @@ linear_sampled: Callable[..., Tensor] = multilinear(
 
 linear_with_bias: Callable[..., Tensor] = affine(
     "linear_with_bias(Tensor values, Tensor x, Tensor bias, " + _WHERE,
-    lambda values, x, bias, *where: kernels.linear(values, x, *where, bias=bias),
+    lambda values, x, bias, coords, rows, cols: kernels.linear(values, x, coords, rows, cols, bias),
     _fake_linear,
     linear,
     _GRADIENTS,

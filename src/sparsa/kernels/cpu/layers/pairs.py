@@ -59,8 +59,8 @@ def _has_tiny(typing: Any, values: Any, count: Any) -> Any:
 @intrinsic
 def _pair_up(typing: Any, panel: Any, paired: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wide = [builder.load(_halves_at(builder, args[0], register), align=1) for register in range(2)]
-        halves = shuffle(builder, *wide, _HIGH_HALVES)
+        low, high = (builder.load(_halves_at(builder, args[0], register), align=1) for register in range(2))
+        halves = shuffle(builder, low, high, _HIGH_HALVES)
         builder.store(halves, _halves_at(builder, args[1]), align=1)
         return _any_tiny(builder, halves)
 
@@ -98,7 +98,7 @@ def add_pair(typing: Any, total: Any, values: Any, features: Any) -> Any:
             # A lone term is paired with 0 * 0: a copy of its own feature would turn infinity into NaN.
             loaded = [builder.load(_halves_at(builder, place, register), align=1) for place in places]
             for half, lanes in enumerate(_ZIPS):
-                zipped = shuffle(builder, *[*loaded, _HALVES(None)][:2], lanes)
+                zipped = shuffle(builder, loaded[0], loaded[1] if len(loaded) == 2 else _HALVES(None), lanes)
                 results.append(_dot(builder, sums[2 * register + half], weights, zipped))
         return total.join(builder, results)
 

@@ -31,6 +31,16 @@ class Tiles(NamedTuple):
     quarter: Any
 
 
+class Operands(NamedTuple):
+    """Those of `x @ A.T + bias`."""
+
+    values: Any
+    x: Any
+    bias: Any
+    out: Any
+    scratch: Any
+
+
 class Region(NamedTuple):
     """`tokens × features` numbers of a dense operand, whose tokens are `stride` apart."""
 

@@ -10,6 +10,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.layers.pairs import are_plain, multiplies_pairs, pair_up
 from sparsa.kernels.cpu.layers.panels import (
     Bound,
+    Operands,
     Region,
     Tiles,
     capacity,
@@ -46,14 +47,6 @@ class _Cut(NamedTuple):
     worker: Any
 
 
-class _Operands(NamedTuple):
-    values: Any
-    x: Any
-    bias: Any
-    out: Any
-    scratch: Any
-
-
 class _Step(NamedTuple):
     """Adds the runs of the rows `top:bottom` in the blocks `first:last` to `sums`, which block 0 starts."""
 
@@ -63,7 +56,7 @@ class _Step(NamedTuple):
     first: int
     last: int
     has_bias: int
-    given: _Operands
+    given: Operands
     sums: Any
 
 
@@ -129,7 +122,7 @@ def _add(step: _Step, panel: Any, tile: int, tiles: Tiles) -> None:
         _add_narrow(step, panel, tiles.quarter)
 
 
-def _linear(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, given: _Operands) -> None:
+def _linear(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, given: Operands) -> None:
     token, top = task // cut.chunks * size(tiles.eight), task % cut.chunks * cut.rows
     tokens, bottom = min(cut.tokens - token, size(tiles.eight)), min(top + cut.rows, runs.height)
     tile, panel = tile_size(tokens, size(tiles.quarter)), given.scratch + cut.worker * cut.room
@@ -152,12 +145,13 @@ _kernel = Kernel(_linear)
 def _by_panels(runs: Runs, tokens: int, dtype: torch.dtype, has_bias: bool) -> Launch:
     tiles, in_pairs = tiles_of(dtype), Static(True) if multiplies_pairs(dtype) else None
     wide, side = capacity(tiles.eight), capacity(tiles.one)
-    count, given = -(-tokens // wide), _Operands(dtype, dtype, dtype, dtype, accumulator(dtype))
+    count, given = -(-tokens // wide), Operands(dtype, dtype, dtype, dtype, accumulator(dtype))
     panel = runs.width * wide * (3 if in_pairs else 1) + side  # two blocks with their paired copy; room to run over
 
     def bind(threads: int) -> Bound:
         chunks = -(-runs.height // _MOST_ROWS)
-        if count * chunks < 8 * threads:  # too few to even out: give each thread a part of each tile
+        # A few tiles may not share out evenly. Then each thread gets a part of each, and packs it for itself.
+        if count * chunks < 8 * threads and -tokens % (wide * threads) * 16 > tokens:
             chunks += -chunks % -(-threads // max(count // 8, 1))
         rows = -(-runs.height // (chunks * side)) * side
         cut = _Cut(tokens, -(-runs.height // rows), rows, panel, panel + rows * wide, int(has_bias), WORKER)

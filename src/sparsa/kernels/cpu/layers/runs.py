@@ -15,7 +15,7 @@ from sparsa.kernels.records import UNSORTED
 # Columns in a block. A panel of the narrowest fills the first cache, and one of the widest a part of the second.
 _NARROWEST, _WIDEST = 64, 512
 _RUN = 20  # entries; a wider block misses the first cache more, but a shorter run does not repay its mispredicted end
-_ROW_WORK = 32
+_ROW_WORK = 32  # entries that cost as much as starting and ending a row
 _SAMPLED = 61  # one entry in so many tells the reach
 _LONGEST_RUN = 4096  # only repeats make a longer one, whose plain sum would be inaccurate
 
@@ -24,7 +24,7 @@ class Runs(NamedTuple):
     """Row `i` owns the slots `starts[i * blocks + b]:starts[i * blocks + b + 1]` in block `b` of `width` columns.
 
     Slot `s` holds entry `order[s]`, in column `cols[s]`. Entries that are sorted by row and column need no `order`,
-    and `cols` is then a part of their coordinates, so the plan adds only about a bit for each.
+    and `cols` is then a part of their coordinates, so the plan adds only a few bits for each.
 
     Most vectors of a row's entries lie within `reach` columns of the aligned one before their first. It is -1 if the
     columns of a row are not in order.

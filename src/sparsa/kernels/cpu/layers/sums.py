@@ -125,7 +125,7 @@ def _joined(typing: Any, sums: Any, like: Any) -> Any:
 
 @helper
 def sum_narrow(slot: int, end: int, zero: Any, terms: Terms) -> Any:
-    """For a tile of one register, or of a part of one. Loads are scarce, so one serves the weights of several entries."""
+    """For a tile of one register or less. Loads are scarce, so one serves the weights of several entries."""
     (cols, values, panel), (sums, whole, ragged) = terms, _chains(zero)
     while slot + size(whole) < end:
         sums = _add_group(sums, load(values, slot, whole, 0), cols + slot, 0, panel, zero)

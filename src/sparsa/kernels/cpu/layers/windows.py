@@ -13,7 +13,7 @@ from numba import float32, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparsa.kernels.cpu.layers.panels import Bound, opaque, register_at, with_scratch
+from sparsa.kernels.cpu.layers.panels import Bound, Operands, opaque, register_at, with_scratch
 from sparsa.kernels.cpu.layers.runs import Runs
 from sparsa.kernels.cpu.pointers import FLOAT, I32, I64, call, constant
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
@@ -25,6 +25,7 @@ from sparsa.kernels.records import Launch
 _LANES, _WINDOW = 16, 32
 _WINDOW_COUNTS = 3, 4  # each is compiled in
 _MOST_LOOKUPS = 8  # windows times tokens; past it a panel is quicker
+_LONGEST_ROW = 1 << 16  # the plain sum of a longer one would be inaccurate
 _FLOATS, _WORDS = ir.VectorType(FLOAT, _LANES), ir.VectorType(I32, _LANES)
 _ENTRIES = Tile("float32", _LANES, ragged=True)
 
@@ -44,14 +45,6 @@ class _Cut(NamedTuple):
     stride: int
     has_bias: int
     worker: Any
-
-
-class _Operands(NamedTuple):
-    values: Any
-    x: Any
-    bias: Any
-    out: Any
-    scratch: Any
 
 
 @intrinsic
@@ -96,7 +89,7 @@ def _totals(typing: Any, sums: Any) -> Any:
     return types.UniTuple(types.float32, sums.tile.registers)(sums), generate
 
 
-def _by_windows(task: int, runs: Runs, tiles: _Tiles, cut: _Cut, given: _Operands) -> None:
+def _by_windows(task: int, runs: Runs, tiles: _Tiles, cut: _Cut, given: Operands) -> None:
     tokens, cols, (top, bottom) = register_count(tiles.sums), runs.cols, share(task, cut.tasks, runs.height)
     x = given.scratch + cut.worker * tokens * cut.stride
     for token in range(tokens):
@@ -129,12 +122,12 @@ def by_windows(runs: Runs, tokens: int, dtype: torch.dtype, has_bias: bool) -> L
     if REGISTER_BYTES < 64 or accumulator(dtype) != torch.float32 or runs.cols.dtype != torch.int32:
         return None
     count = next((count for count in _WINDOW_COUNTS if 0 <= runs.reach < count * _WINDOW), math.inf)
-    if count * tokens > _MOST_LOOKUPS:
+    if count * tokens > _MOST_LOOKUPS or runs.depth > _LONGEST_ROW:
         return None
     windows = Tile("float32", _WINDOW, int(count))
     tiles = _Tiles(Tile("float32", _LANES, tokens), _ENTRIES, windows)
     stride = -(-runs.depth // _LANES) * _LANES + _WINDOW * windows.registers
-    given = _Operands(dtype, dtype, dtype, dtype, torch.float32)
+    given = Operands(dtype, dtype, dtype, dtype, torch.float32)
 
     def bind(threads: int) -> Bound:
         tasks = 1 if threads == 1 else 4 * threads
