@@ -350,14 +350,16 @@ def test_auto_iterates_past_its_count_and_factors_if_that_fails(skew, monkeypatc
 
 
 def test_the_same_bits_at_any_thread_count(threads):
-    A, b, results = poisson(16, 3), torch.randn(16**3, 9, dtype=F64), []
+    A, b, results = sparsa.block_diag([poisson(18, 3), poisson(60)]), torch.randn(18**3 + 60**2, 9, dtype=F64), []
     for count in (1, 2):
         threads(count)
         F = factor(A.requires_grad_())
-        results.append((F.solve(b), F.solve(b[:, 0]), F.logdet(), torch.autograd.grad(F.logdet(), A.values)))
+        results.append(
+            (F.solve(b), F.solve(b[:, :8]), F.solve(b[:, 0]), F.logdet(), torch.autograd.grad(F.logdet(), A.values))
+        )
     assert_close(*results, rtol=0, atol=0)
-    assert_close(A @ results[0][0], b)
-    assert (results[0][3][0] @ A.values).item() == pytest.approx(16**3)  # the trace of A⁻¹ A
+    assert_close([A @ x for x in results[0][:3]], [b, b[:, :8], b[:, 0]])
+    assert (results[0][4][0] @ A.values).item() == pytest.approx(len(A))  # the trace of A⁻¹ A
 
 
 @pytest.mark.full

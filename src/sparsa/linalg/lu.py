@@ -36,7 +36,7 @@ class _Layout(NamedTuple):
 
 
 def _lay_out(structure: Structure) -> _Layout:
-    order, ordering = torch.arange(structure.size, dtype=torch.int32), "COLAMD"
+    order, ordering = torch.arange(structure.size, dtype=torch.int32, device="cpu"), "COLAMD"
     if not structure.missing_diagonal and 2 * structure.unmatched <= structure.nnz - structure.size:
         ordering = "MMD_AT_PLUS_A"
         if structure.copies * structure.size > _KEPT_ORDER:

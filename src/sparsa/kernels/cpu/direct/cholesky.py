@@ -1,10 +1,13 @@
 """A Cholesky factorization: the plans that a structure keeps, and the choice between its two kernels."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.direct.lanes import LANES, factorize_in_lanes
 from sparsa.kernels.cpu.direct.panels import plan_panels
+from sparsa.kernels.cpu.direct.parts import Parts, one_part, plan_parts
 from sparsa.kernels.cpu.direct.schedule import Schedule, plan_schedule
 from sparsa.kernels.cpu.direct.selected import inverse_entries
 from sparsa.kernels.cpu.direct.structure import Structure
@@ -34,6 +37,11 @@ def _plans(structure: Structure, in_lanes: bool) -> tuple[Symbolic, Schedule]:
     return Symbolic(structure.entries, tree, panels), plan_schedule(panels, tree, work)
 
 
+def _parts(structure: Structure, in_lanes: bool, is_shared: bool) -> Parts:
+    _, tree, panels = structure.kept(_plans, in_lanes)[0]
+    return plan_parts(panels, tree) if is_shared else one_part(panels)
+
+
 class Cholesky:
     """The factors of Hermitian matrices, in double precision.
 
@@ -52,6 +60,7 @@ class Cholesky:
         is_narrow = tree.operations <= _LANE_COLUMN * tree.fill
         self.in_lanes = may_use_lanes and 2 * copies >= max(LANES, 3) and is_narrow and values.dtype == torch.float64
         self.plan, schedule = whole.kept(_plans, self.in_lanes)
+        self._parts_of = partial(whole.kept, _parts, self.in_lanes)
         if self.in_lanes:
             numbers = factorize_in_lanes(self.plan, values, threshold)
         else:
@@ -60,7 +69,7 @@ class Cholesky:
 
     def substitute(self, b: Tensor) -> Tensor:
         """`A⁻¹ b`, for a contiguous `b` of `(items, size, columns)`."""
-        return substitute(self.plan.panels, self.order, self.factor, b)
+        return substitute(self.plan, self._parts_of, self.factor, b)
 
     def inverse_entries(self) -> Tensor:
         """`A⁻¹` at the entries of `A`."""

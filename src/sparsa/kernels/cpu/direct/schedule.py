@@ -29,15 +29,19 @@ class Schedule(NamedTuple):
     is_top: Tensor
 
 
-def _subtree_work(panels: Panels, tree: Tree, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The work in the subtree of each panel, and its parent, which for a root is `panels.total`."""
-    above = tree.parent.numpy()[panels.first.numpy()[1:] - 1]
-    parent, own = np.where(above < 0, panels.total, panels.owner.numpy()[above]), np.arange(panels.total)
+def subtrees(panels: Panels, tree: Tree, work: np.ndarray, most: int) -> tuple[np.ndarray, list[int]]:
+    """Which panels have more than the `most` work under them; and cuts that part the rest into runs of about that."""
+    above, before = tree.parent.numpy()[panels.first.numpy()[1:] - 1], np.concatenate([[0], work.cumsum()])
+    parent = np.where(above < 0, panels.total, panels.owner.numpy()[above])  # the roots get one above them all
     leftmost = np.arange(panels.total + 1)
-    np.minimum.at(leftmost, parent, own)
-    for _ in range(panels.total.bit_length()):
-        leftmost = leftmost[leftmost]
-    return before[1:] - before[leftmost[:-1]], parent
+    np.minimum.at(leftmost, parent, leftmost[:-1].copy())
+    while not np.array_equal(lower := leftmost[leftmost], leftmost):
+        leftmost = lower
+    below = before[1:] - before[leftmost[:-1]]
+    is_top = np.append(below > most, True)
+    roots = np.flatnonzero(is_top[parent] & ~is_top[:-1])
+    ends = roots[np.flatnonzero(np.diff(below[roots].cumsum() // most))] + 1
+    return is_top[:-1], [0, *ends.tolist(), panels.total]
 
 
 def _top_stages(panels: Panels, top: np.ndarray, work: np.ndarray) -> Iterator[list[tuple[int, ...]]]:
@@ -56,16 +60,12 @@ def _top_stages(panels: Panels, top: np.ndarray, work: np.ndarray) -> Iterator[l
 
 def plan_schedule(panels: Panels, tree: Tree, work: Tensor) -> Schedule:
     """The schedule of panels that take `work` each."""
-    is_top = np.zeros(panels.total + 1, bool)
     if tree.operations < 4 * _WORTH_THREADS and tree.fill < _WORTH_THREADS // 16:
-        return Schedule(torch.tensor([0, panels.total, 0, 0, panels.tallest, BOTH]), [0, 1], torch.from_numpy(is_top))
-    before = np.concatenate([[0], work.numpy().cumsum()])
-    most = max(before[-1] // _SUBTREE_JOBS, _WORTH_THREADS)
-    below, parent = _subtree_work(panels, tree, before)
-    is_top[:-1], is_top[-1] = below > most, True
-    roots = np.flatnonzero(is_top[parent] & ~is_top[:-1])
-    cuts = [0, *(roots[np.flatnonzero(np.diff(below[roots].cumsum() // most))] + 1).tolist(), panels.total]
+        job = torch.from_numpy(np.array([0, panels.total, 0, 0, panels.tallest, BOTH], np.int64))
+        return Schedule(job, [0, 1], torch.from_numpy(np.zeros(panels.total, bool)))
+    most = max(int(work.numpy().sum()) // _SUBTREE_JOBS, _WORTH_THREADS)
+    is_top, cuts = subtrees(panels, tree, work.numpy(), most)
     stages = [[(first, stop, 0, 0, panels.tallest, BOTH) for first, stop in pairwise(cuts)]]
-    stages += filter(None, _top_stages(panels, np.flatnonzero(is_top[:-1]), work.numpy()))
+    stages += filter(None, _top_stages(panels, np.flatnonzero(is_top), work.numpy()))
     jobs = np.array([job for stage in stages for job in stage], np.int64)
     return Schedule(torch.from_numpy(jobs), np.cumsum([0, *map(len, stages)]).tolist(), torch.from_numpy(is_top))

@@ -96,7 +96,7 @@ def structure_of(rows: Rows, items: int) -> Structure:
     size, nnz = rows.count // items, rows.nnz // items
     if items > 1 and nnz * items == rows.nnz:
         starts, places = indptr[:-1].view(items, size), cols.view(items, nnz)
-        shifts = torch.arange(items, dtype=indptr.dtype)[:, None]
+        shifts = torch.arange(items, dtype=indptr.dtype, device="cpu")[:, None]
         if torch.equal(starts[:1] + nnz * shifts, starts) and bool((places[:1] + size * shifts == places).all()):
             return Structure(indptr[: size + 1], cols[:nnz], items)
     return Structure(indptr, cols, 1)

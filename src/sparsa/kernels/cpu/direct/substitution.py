@@ -1,5 +1,6 @@
 """`x = Pᵀ L⁻ᴴ D⁻¹ L⁻¹ P b`. The backward pass works on the conjugate of `x`, so that `L` is never conjugated."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -7,6 +8,8 @@ from torch import Tensor
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.direct.dense import combination, conjugate, everywhere, store_sum
 from sparsa.kernels.cpu.direct.panels import Panels, panel_of
+from sparsa.kernels.cpu.direct.parts import LEAST_STORAGE, Parts
+from sparsa.kernels.cpu.direct.supernodal import Symbolic
 from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
 from sparsa.kernels.cpu.simd import Tile, fma, load, size, store
@@ -16,10 +19,12 @@ from sparsa.kernels.memory import empty
 
 _AHEAD = 512  # numbers
 _BLOCK = 8  # columns of a panel that are read side by side
+_MARGIN = 3 * _BLOCK  # beside a panel's rows: their sums, a register's overrun, and a cache line
+_FORWARD, _BACKWARD, _AT_TOP = 1, 2, 4  # the steps of a launch
 
 
 class _Sides(NamedTuple):
-    """`b` and `x`, of `(copies, size, columns)`; and each worker's scratch."""
+    """`b` and `x`, of `(copies, size, columns)`; `y`, the unknowns in the factor's order; and a worker's own memory."""
 
     b: Tensor
     x: Tensor
@@ -27,8 +32,59 @@ class _Sides(NamedTuple):
     size: int
     columns: int
     order: Tensor
-    scratch: Tensor
+    y: Tensor
+    fronts: Tensor
     worker: int
+
+
+class _Share(NamedTuple):
+    """What falls to a task: a range of panels, for one of the systems that are solved apart."""
+
+    system: int
+    part: int
+    first: int
+    stop: int
+    steps: int
+    y: Tensor
+
+
+@helper
+def _share(task: int, panels: Panels, parts: Parts, steps: int, sides: _Sides, lanes: int) -> _Share:
+    if parts.total == 1:
+        return _Share(task, 0, 0, panels.total, steps, sides.y + sides.worker * lanes * sides.size)
+    if steps & _AT_TOP:
+        return _Share(0, 0, 0, panels.total, steps, sides.y)
+    return _Share(0, task, parts.cuts[task], parts.cuts[task + 1], steps, sides.y)
+
+
+@helper
+def _has(share: _Share, parts: Parts, col: int) -> bool:
+    return (parts.top_rank[col] >= 0) == (share.steps >= _AT_TOP)
+
+
+@helper
+def _take(share: _Share, panels: Panels, parts: Parts, sides: _Sides, where: tuple, lanes: int) -> None:
+    """Start `y` from `b`. `where` has the first lane's start in `b`, the step to the next, and the lanes in use."""
+    (start, step, used), y, owed = where, share.y, share.y + lanes * sides.size
+    for col in range(panels.first[share.first], panels.first[share.stop]):
+        if _has(share, parts, col):
+            at = start + sides.order[col] * sides.columns
+            for lane in range(lanes):
+                y[col * lanes + lane] = sides.b[at + min(lane, used - 1) * step]
+            for part in range(parts.total if share.steps & _AT_TOP else 0):
+                for lane in range(lanes):
+                    y[col * lanes + lane] += owed[(part * parts.tops + parts.top_rank[col]) * lanes + lane]
+    for number in range(0 if share.steps & _AT_TOP else parts.tops * lanes):
+        owed[share.part * parts.tops * lanes + number] = 0
+
+
+@helper
+def _give(y: Tensor, first: int, width: int, sides: _Sides, where: tuple, lanes: int) -> None:
+    start, step, used = where
+    for col in range(first, first + width):
+        at = start + sides.order[col] * sides.columns
+        for lane in range(used):
+            sides.x[at + lane * step] = y[col * lanes + lane].conjugate()
 
 
 @helper
@@ -73,27 +129,40 @@ def _backward(own: Tensor, width: int, height: int, y: Tensor, sums: Tensor, one
 
 
 @Kernel
-def _one_column(copy: int, panels: Panels, factor: Tensor, sides: _Sides, one: Tile) -> None:
+def _one_column(task: int, panels: Panels, parts: Parts, steps: int, factor: Tensor, sides: _Sides, one: Tile) -> None:
     """A register holds consecutive rows of a panel."""
-    b, x, factor = sides.b + copy * sides.size, sides.x + copy * sides.size, factor + copy * panels.storage
-    y = sides.scratch + sides.worker * (sides.size + panels.tallest + 2 * _BLOCK)
-    sums, front = y + sides.size, y + (sides.size + _BLOCK)
-    for row in range(sides.size):
-        y[row] = b[sides.order[row]]
-    for panel in range(panels.total):
-        _, width, height, rows = panel_of(panels, panel)
-        for row in range(height):
-            front[row] = y[rows[row]]
-        _forward(factor + panels.offset[panel], width, height, front, one)
-        for row in range(height):
-            y[rows[row]] = front[row]
-    for panel in range(panels.total - 1, -1, -1):
+    share, sums = _share(task, panels, parts, steps, sides, 1), sides.fronts + sides.worker * (panels.tallest + _MARGIN)
+    factor, where, y, front = (
+        factor + share.system * panels.storage,
+        (share.system * sides.size, 0, 1),
+        share.y,
+        sums + _BLOCK,
+    )
+    if steps & _FORWARD:
+        _take(share, panels, parts, sides, where, 1)
+        for panel in range(share.first, share.stop):
+            first, width, height, _ = panel_of(panels, panel)
+            if _has(share, parts, first):
+                rows = parts.rows + parts.row_start[panel]
+                for row in range(height):
+                    front[row] = y[rows[row]]
+                _forward(factor + panels.offset[panel], width, height, front, one)
+                for row in range(height):
+                    y[rows[row]] = front[row]
+    for panel in range(share.stop - 1 if steps & _BACKWARD else -1, share.first - 1, -1):
         first, width, height, rows = panel_of(panels, panel)
-        for row in range(height):
-            front[row] = y[rows[row]]
-        _backward(factor + panels.offset[panel], width, height, front, sums, one)
-        for col in range(width):
-            y[first + col], x[sides.order[first + col]] = front[col], front[col].conjugate()
+        if _has(share, parts, first):
+            for row in range(height):
+                front[row] = y[rows[row]]
+            _backward(factor + panels.offset[panel], width, height, front, sums, one)
+            for col in range(width):
+                y[first + col] = front[col]
+            _give(y, first, width, sides, where, 1)
+
+
+class _Form(NamedTuple):
+    in_lanes: Static
+    one: Tile
 
 
 @helper
@@ -102,8 +171,10 @@ def _entry(factor: Tensor, at: int, in_lanes: int, one: Tile) -> Tile:
 
 
 @helper
-def _forward_in_lanes(panels: Panels, panel: int, factor: Tensor, y: Tensor, in_lanes: int, one: Tile) -> None:
-    (first, width, height, rows), lanes = panel_of(panels, panel), size(one)
+def _forward_in_lanes(
+    panels: Panels, panel: int, rows: Tensor, factor: Tensor, y: Tensor, in_lanes: int, one: Tile
+) -> None:
+    (first, width, height, _), lanes = panel_of(panels, panel), size(one)
     each, own = lanes if in_lanes else 1, y + first * lanes
     for start in range(0, width, 4):  # four columns share each store to `y`. A narrower block is filled out with zeros
         stop, lowest = min(start + 4, width), panels.offset[panel] + start * height
@@ -150,42 +221,54 @@ def _backward_in_lanes(panels: Panels, panel: int, factor: Tensor, y: Tensor, in
 
 
 @Kernel
-def _many_columns(task: int, panels: Panels, factor: Tensor, sides: _Sides, in_lanes: int, one: Tile) -> None:
+def _many_columns(
+    task: int, panels: Panels, parts: Parts, steps: int, factor: Tensor, sides: _Sides, form: _Form
+) -> None:
     """A register holds one unknown: of several systems if the factor is `in_lanes`, or else of several columns."""
-    lanes, each = size(one), sides.size * sides.columns
+    (in_lanes, one), lanes, each = form, size(form.one), sides.size * sides.columns
+    share = _share(task, panels, parts, steps, sides, lanes)
     if in_lanes:
-        group, column = task // sides.columns, task % sides.columns
-        start, step, used = group * lanes * each + column, each, min(lanes, sides.copies - group * lanes)
+        group, column = share.system // sides.columns, share.system % sides.columns
+        where = group * lanes * each + column, each, min(lanes, sides.copies - group * lanes)
         factor = factor + group * lanes * panels.storage
     else:
         tiles = (sides.columns + lanes - 1) // lanes
-        copy, column = task // tiles, task % tiles * lanes
-        start, step, used = copy * each + column, 1, min(lanes, sides.columns - column)
+        copy, column = share.system // tiles, share.system % tiles * lanes
+        where = copy * each + column, 1, min(lanes, sides.columns - column)
         factor = factor + copy * panels.storage
-    y = sides.scratch + sides.worker * lanes * sides.size
-    for row in range(sides.size):
-        at = start + sides.order[row] * sides.columns
-        for lane in range(lanes):
-            y[row * lanes + lane] = sides.b[at + min(lane, used - 1) * step]
-    for panel in range(panels.total):
-        _forward_in_lanes(panels, panel, factor, y, in_lanes, one)
-    for panel in range(panels.total - 1, -1, -1):
-        _backward_in_lanes(panels, panel, factor, y, in_lanes, one)
-    for row in range(sides.size):
-        at = start + sides.order[row] * sides.columns
-        for lane in range(used):
-            sides.x[at + lane * step] = y[row * lanes + lane].conjugate()
+    if steps & _FORWARD:
+        _take(share, panels, parts, sides, where, lanes)
+        for panel in range(share.first, share.stop):
+            if _has(share, parts, panels.first[panel]):
+                _forward_in_lanes(panels, panel, parts.rows + parts.row_start[panel], factor, share.y, in_lanes, one)
+    for panel in range(share.stop - 1 if steps & _BACKWARD else -1, share.first - 1, -1):
+        first, width, _, _ = panel_of(panels, panel)
+        if _has(share, parts, first):
+            _backward_in_lanes(panels, panel, factor, share.y, in_lanes, one)
+            _give(share.y, first, width, sides, where, lanes)
 
 
-def substitute(panels: Panels, order: Tensor, factor: Tensor, b: Tensor) -> Tensor:
-    """The solution for `b`, which is contiguous and holds whole copies of `(size, columns)`."""
-    unknowns, columns, lanes, in_lanes = order.shape[0], b.shape[-1], lanes_of(b.dtype), factor.ndim == 3
-    x, is_one = empty(b.shape, b), columns == 1 and not in_lanes
-    tasks = factor.shape[0] * (columns if in_lanes else -(-columns // lanes))
-    scratch = empty((thread_count(tasks), unknowns + panels.tallest + 2 * _BLOCK if is_one else lanes * unknowns), b)
-    sides = _Sides(b, x, b.numel() // (unknowns * columns), unknowns, columns, order, scratch, WORKER)  # type: ignore[arg-type]
-    if is_one:
-        _one_column(tasks, panels, factor, sides, one_register(b.dtype))
-    else:
-        _many_columns(tasks, panels, factor, sides, Static(in_lanes), whole(b.dtype, lanes))
+def substitute(plan: Symbolic, parts_of: Callable[[bool], Parts], factor: Tensor, b: Tensor) -> Tensor:
+    """The solution for `b`, which is contiguous and holds whole copies of `(size, columns)`.
+
+    `parts_of(True)` gives the factor in parts, which is asked for where threads have nothing else to share.
+    """
+    panels, unknowns, columns, in_lanes = plan.panels, plan.entries.size, b.shape[-1], factor.ndim == 3
+    lanes = lanes_of(b.dtype)
+    if not in_lanes:
+        lanes = 1 if columns == 1 else min(lanes, 4) if columns <= 4 else lanes
+    systems = factor.shape[0] * (columns if in_lanes else -(-columns // lanes))
+    parts = parts_of(systems == 1 and not in_lanes and panels.storage >= LEAST_STORAGE)
+    x, threads = empty(b.shape, b), thread_count(max(systems, parts.total))
+    y = empty((thread_count(systems) * unknowns + parts.total * parts.tops, lanes), b)
+    memory = y, empty((threads, panels.tallest + _MARGIN), b), WORKER
+    sides = _Sides(b, x, b.numel() // (unknowns * columns), unknowns, columns, plan.tree.order, *memory)  # type: ignore[arg-type]
+    launches = [(systems, _FORWARD | _BACKWARD)]
+    if parts.total > 1:
+        launches = [(parts.total, _FORWARD), (1, _FORWARD | _BACKWARD | _AT_TOP), (parts.total, _BACKWARD)]
+    for tasks, steps in launches:
+        if columns == 1 and not in_lanes:
+            _one_column(tasks, panels, parts, steps, factor, sides, one_register(b.dtype))
+        else:
+            _many_columns(tasks, panels, parts, steps, factor, sides, _Form(Static(in_lanes), whole(b.dtype, lanes)))
     return x

@@ -110,7 +110,7 @@ def _analyse(task: int, A: Entries, given: Tensor, tree: Tree, scratch: Tensor, 
 def elimination_tree(structure: Structure, reorders: bool) -> Tree:
     """The tree in the order of minimum degree, or in the given one."""
     A, facts = structure.entries, words(2)
-    given = minimum_degree(structure) if reorders else torch.arange(A.size, dtype=A.cols.dtype)
+    given = minimum_degree(structure) if reorders else torch.arange(A.size, dtype=A.cols.dtype, device="cpu")
     order, rank, parent, counts = empty((4, A.size), given).unbind()
     tree = Tree(order, rank, parent, counts, 0, 0)
     _analyse(1, A, given, tree, empty((4, A.size), given), facts)
