@@ -259,6 +259,11 @@ def test_errors_name_the_cause(call, message):
         call()
 
 
+@pytest.mark.full
+def test_rrwm_stays_accurate_on_large_graphs():
+    assert graph_matching.match([graph_matching.generated(700, noise=6)], rrwm)[1] > 0.93
+
+
 def _theirs(name, K, n1, n2):
     solver = getattr(pytest.importorskip("pygmtools"), name)
     return solver(K.view(n1, n2, n1, n2).permute(1, 0, 3, 2).reshape(n1 * n2, -1), n1, n2, backend="pytorch")

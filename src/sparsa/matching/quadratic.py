@@ -99,7 +99,7 @@ def rrwm(
     *,
     steps: int = 50,
     jump: float = 0.2,
-    sharpness: float = 30,
+    sharpness: float | None = None,
     sinkhorn_steps: int = 10,
     start: Tensor | None = None,
     shape: Sequence[int] | None = None,
@@ -115,7 +115,8 @@ def rrwm(
         n2: Likewise for the second.
         steps: The number of products with `K`.
         jump: From 0 to 1. The soft assignment sums to the number of matches, so it counts for more in larger graphs.
-        sharpness: The inverse of the soft assignment's temperature.
+        sharpness: The inverse of the soft assignment's temperature. By default 30, or a tenth of the number of nodes if
+            that is more: among so many rivals, a node's best partner would otherwise get too small a share.
         sinkhorn_steps: The steps of each soft assignment.
         start: Scores to start from, which are not negative. By default, all are equal.
         shape: The padded sizes, if they exceed the greatest `n1` and `n2`.
@@ -126,7 +127,7 @@ def rrwm(
         [[0.0, 1.0], [1.0, 0.0]]
     """
     problem, steps = Problem(K, n1, n2, shape), checked_steps(steps)
-    if not (0 <= jump <= 1 and 0 <= sharpness < math.inf):
+    if not (0 <= jump <= 1 and 0 <= (sharpness or 0) < math.inf):
         raise ValueError(f"jump must be from 0 to 1, and sharpness finite and not negative, not {jump} and {sharpness}")
     x, walk = problem.first_iterate(start), _walker(problem)
     if not x.numel():
@@ -135,11 +136,12 @@ def rrwm(
     # `sinkhorn` does, settles too early on which they are.
     prepare = partial(even_balancer, steps=checked_steps(sinkhorn_steps, "sinkhorn_steps"), like=x)
     balance = oriented(prepare, problem.extents, [*map(le, problem.extents.rows, problem.extents.cols)], x.device)
-    tiny = torch.finfo(x.dtype).tiny ** 0.5
+    tiny, sizes = torch.finfo(x.dtype).tiny ** 0.5, map(max, problem.extents.rows, problem.extents.cols)
+    scales = x.new_tensor([max(30, size / 10) if sharpness is None else sharpness for size in sizes]).view(-1, 1, 1)
     # There is no early stop: on symmetric graphs the walk rests for a while between equal assignments, then picks one.
     for _ in range(steps):
         walked = walk(x)
-        logits = walked * (sharpness / walked.amax(_MATRIX, keepdim=True).clamp(min=tiny))
+        logits = walked * (scales / walked.amax(_MATRIX, keepdim=True).clamp(min=tiny))
         x = torch.lerp(walked, balance(logits), jump)
         x = x / x.sum(_MATRIX, keepdim=True).clamp(min=tiny)
     return problem.result(x)

@@ -56,7 +56,7 @@ def _sign(text: Any, at: int) -> tuple[bool, int]:
 
 
 @helper
-def _integer(text: Any, at: int, tens: Powers) -> tuple[int, int]:
+def _integer(text: Any, at: int, tens: Powers) -> tuple[int | int64, int]:
     """An integer of up to 18 digits, and where it ends."""
     is_negative, start = _sign(text, at)
     size, at = _digits(text, start, uint64(0), tens)
@@ -103,7 +103,7 @@ def _first_digits(text: Any, start: int, stop: int) -> tuple[Any, int]:
 
 
 @helper
-def _real(text: Any, at: int, tens: Powers) -> tuple[int, int]:
+def _real(text: Any, at: int, tens: Powers) -> tuple[int | int64, int]:
     """The bits of a double, and where it ends."""
     is_negative, start = _sign(text, at)
     number, at = _digits(text, start, uint64(0), tens)

@@ -76,7 +76,7 @@ def _scaled(quarters: int, shift: int, exponent: int, tens: Powers) -> int:
 
 
 @helper
-def _shortest(bits: int, tens: Powers) -> tuple[int, int]:
+def _shortest(bits: int, tens: Powers) -> tuple[int | int64, int]:
     """The digits and exponent of the shortest decimal that rounds to a positive double, by Giulietti's Schubfach."""
     biased, fraction = bits >> FRACTION_BITS, bits & (1 << FRACTION_BITS) - 1
     steps, binary = fraction | (biased > 0) << FRACTION_BITS, max(biased, 1) - 1023 - FRACTION_BITS
