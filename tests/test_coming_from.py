@@ -1,10 +1,15 @@
 """Evaluates both sides of each row of docs/coming-from.md, on a graph with repeats, loops and an empty row."""
 
+import ast
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.optimize
+import scipy.sparse.csgraph
+import scipy.sparse.linalg
+import scipy.spatial
 import torch
 from support import dense
 
@@ -26,11 +31,6 @@ def _calls(section):
     return [pair for row in rows for pair in zip(*(re.findall("`(.*?)`", cell) for cell in row), strict=True)]
 
 
-def _recipe():
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.S)[1], names := {})
-    return names["gcn_norm"]
-
-
 def _operands(coalesced=False):
     """What the page's names stand for, in sparsa."""
     indices = torch.tensor([[3, 0, 1, 0, 3, 5, 2, 2, 0, 2, 5], [1, 2, 1, 2, 0, 4, 2, 5, 4, 2, 0]])
@@ -48,19 +48,64 @@ def _operands(coalesced=False):
     }  # fmt: skip
 
 
+def _outcome(code, names):
+    """The value of an expression, or else what a statement leaves in `A`."""
+    value = (eval if isinstance(ast.parse(code).body[0], ast.Expr) else exec)(code, names)
+    return names["A"] if value is None else value
+
+
 def _sides(there, their_names, here, our_names):
     """Both results, for each value of the option that the calls name."""
-    our_names = {name: getattr(sparsa, name) for name in sparsa.__all__ if name in here} | our_names
+    our_names = {
+        name: getattr(sparsa, name) for name in [*sparsa.__all__, "graph", "linalg", "matching"] if name in here
+    } | our_names
     words = re.findall(r"(?<![.\w])\w+", here)
     choices = [{name: value} for name in CHOICES if name in words for value in CHOICES[name]]
     for choice in choices or [{}]:
-        yield eval(there, their_names | choice), eval(here, our_names | choice)
+        yield _outcome(there, their_names | choice), _outcome(here, our_names | choice)
 
 
 def _check(expected, is_sparse, ours):
     assert isinstance(ours, sparsa.SparseTensor) == is_sparse
     ours, expected = torch.as_tensor(dense(ours)), torch.as_tensor(expected)
     torch.testing.assert_close(ours, expected, check_dtype=ours.is_floating_point())
+
+
+def _in_scipy(x):
+    if isinstance(x, sparsa.SparseTensor):
+        return scipy.sparse.csr_array(x.to_dense().numpy()) if x.ndim == 2 else None
+    return tuple(map(_in_scipy, x)) if isinstance(x, tuple) else x.numpy().copy() if isinstance(x, torch.Tensor) else x
+
+
+def _scipy_rows():
+    """Solvers take seconds to compile."""
+    is_slow = re.compile(r"linalg|graph").search
+    return [pytest.param(*pair, marks=[pytest.mark.full] if is_slow(pair[1]) else []) for pair in _calls("SciPy")]
+
+
+@pytest.mark.parametrize(("there", "here"), _scipy_rows())
+@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+def test_scipy(there, here):
+    ours = {name: x.double() if getattr(x, "dtype", 0) == torch.float32 else x for name, x in _operands(True).items()}
+    A = ours["A"]
+    ours |= {"csr": A.csr(), "csc": A.csc(), "G": A.abs(), "P": A @ A.T + sparsa.eye(N), "k": 1}
+    theirs = vars(scipy.sparse) | {name: _in_scipy(x) for name, x in ours.items()}
+    theirs |= {"KDTree": scipy.spatial.KDTree, "linear_sum_assignment": scipy.optimize.linear_sum_assignment}
+    for results in _sides(there, theirs, here, ours):
+        for expected, actual in zip(*results, strict=True) if isinstance(results[0], tuple) else [results]:
+            is_sparse = scipy.sparse.issparse(expected)
+            _check(expected.toarray() if is_sparse else np.array(expected), is_sparse, actual)
+
+
+@pytest.mark.parametrize(("there", "here"), _calls("pygmtools"))
+@pytest.mark.full
+def test_pygmtools(there, here, monkeypatch):
+    pygmtools, K = pytest.importorskip("pygmtools"), torch.rand(12, 12)
+    monkeypatch.setattr(pygmtools, "BACKEND", "pytorch")
+    ours = _operands() | {"K": sparsa.from_dense(K + K.T), "n1": 3, "n2": 4}
+    theirs = vars(pygmtools) | ours | {"K": (K + K.T).view(3, 4, 3, 4).permute(1, 0, 3, 2).reshape(12, 12)}
+    for expected, actual in _sides(there, theirs, here, ours):
+        _check(expected, False, actual)
 
 
 @pytest.mark.parametrize(("there", "here"), _calls("torch.sparse"))
@@ -88,22 +133,22 @@ def test_pyg(there, here):
         "graphs": [pyg.data.Data(None, G.indices.flip(0), G.values, num_nodes=len(G)) for G in graphs],
     }  # fmt: skip
     theirs = vars(pyg.nn) | vars(pyg.utils) | vars(pyg.nn.conv.gcn_conv) | ours | theirs
-    for expected, actual in _sides(there, theirs, here, ours | {"graphs": graphs, "gcn_norm": _recipe()}):
+    for expected, actual in _sides(there, theirs, here, ours | {"graphs": graphs}):
         is_graph = not isinstance(expected, torch.Tensor)
         if is_graph:
             edges, weights = expected if isinstance(expected, tuple) else (expected.edge_index, expected.edge_attr)
-            assert actual.nnz == len(weights) or "gcn_norm" in here  # which merges parallel edges
-            expected = pyg.utils.to_dense_adj(edges, None, weights, getattr(expected, "num_nodes", N))[0].T
+            assert actual.nnz == len(weights) or "graph." in here  # one side merges parallel edges
+            expected = pyg.utils.to_dense_adj(edges, None, weights, len(actual))[0].T
         _check(expected, is_graph, actual)
 
 
 @pytest.mark.parametrize("weights", [None, [1, 2, 3, 4, 5, 6, 7.0], [1, 2, 0, 4, 5, 6, 7.0]], ids=str)
 def test_the_gcn_recipe_equals_gcnconv_with_self_loops(weights):
     conv, x = pytest.importorskip("torch_geometric.nn").GCNConv(3, 2), torch.randn(5, 3, requires_grad=True)
-    edge_index = torch.tensor([[0, 0, 3, 1, 1, 2, 3], [1, 1, 3, 1, 1, 0, 2]])  # node 1 has two loops, and 4 no edge
+    edge_index = torch.tensor([[0, 0, 3, 1, 2, 2, 3], [1, 1, 3, 1, 1, 0, 2]])  # nodes 1 and 3 have loops, and 4 no edge
     weights = weights and torch.tensor(weights)
     A = sparsa.from_coo(edge_index.flip(0), weights, (5, 5))
-    results = _recipe()(A) @ conv.lin(x) + conv.bias, conv(x, edge_index, weights)
+    results = sparsa.graph.normalize(A, self_loops=True) @ conv.lin(x) + conv.bias, conv(x, edge_index, weights)
     torch.testing.assert_close(*((out, *torch.autograd.grad(out.square().sum(), x)) for out in results))
 
 
@@ -168,6 +213,9 @@ MEANINGS = {
     "diag(v)": (SPARSE, "v.diag()"),
     "diag(X)": (SPARSE, "torch.eye(n)[..., None] * X"),
     "identity(shape)": (SPARSE, "torch.eye(n)"),
+    "identity(shape, d=3)": (SPARSE, "torch.eye(n)[..., None].expand(n, n, 3)"),
+    "A.is_symmetric()": (DENSE, "torch.equal(A, A.T)"),
+    "A.has_duplicate()": (DENSE, "indices.unique(dim=1).shape != indices.shape"),
     "A.val": (DENSE, "values"),
     "A.indices()": (DENSE, "indices"),
     "spmm(A, X)": (DENSE, "A @ X"),
