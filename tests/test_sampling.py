@@ -151,6 +151,7 @@ def test_subgraph_means_indexing(kind):
     torch.testing.assert_close(subgraph(A, mask).adjacency.to_dense(), A.to_dense()[mask][:, mask])
 
 
+@pytest.mark.full
 def test_values_of_any_type_and_stride_come_along():
     for dtype in DTYPES:
         check_record(A := make(Kind((6, 6), nnz=20), dtype), sample_neighbors(A, [1, 0], [2, 2]), [1, 0])
@@ -182,6 +183,7 @@ def test_gradients_reach_the_values(way):
     torch.testing.assert_close(A.with_values(gradient * A.values).to_dense(), B.to_dense())
 
 
+@pytest.mark.full
 def test_it_runs_under_transforms_and_in_inference_mode():
     A = graph()
 
@@ -210,6 +212,7 @@ def test_sample_keeps_k_of_each_line_in_order(kind):
         assert collections.Counter(lines[entry] for entry in kept) == wanted
 
 
+@pytest.mark.full
 def test_sample_of_a_huge_shape_follows_the_entries():
     A = sparsa.from_coo([[10**12, 10**12, 5], [0, 1, 0]])
     assert sorted(A.sample(1, 1).indices[0].tolist()) == [5, 10**12]
