@@ -1,5 +1,6 @@
 """Small inputs that other libraries get wrong, with the right values written out."""
 
+import itertools
 import math
 
 import pytest
@@ -202,3 +203,21 @@ def test_running_out_of_memory_is_an_exception():
             print(error)
     """
     assert "out of memory" in run_python(code)
+
+
+@pytest.mark.parametrize("split", [list, lambda A: A.unbind(1)], ids=["iter", "unbind"])
+def test_the_gradients_of_all_slices_are_not_each_as_large_as_the_whole(split):
+    A = sparsa.random((600, 600), nnz=20_000).requires_grad_()
+    total = sum(n * item.values.sum() for n, item in enumerate(split(A)))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        total.backward()
+    assert torch.equal(A.values.grad, A.indices[int(split is not list)].float())
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 40 * A.values.nbytes
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_permuted_view_of_sorted_entries_coalesces(order):
+    x = torch.randn(3, 4, 5).relu()
+    A = sparsa.from_dense(x).permute(order).coalesce()
+    assert torch.equal(A.indices, x.permute(order).nonzero().T)
+    assert torch.equal(A.values, x.permute(order)[x.permute(order) != 0])

@@ -34,6 +34,8 @@ def test_wrappers_are_told_from_memory():
     assert internals.is_plain(torch.ones(1)) and not _seen_inside(torch.vmap, internals.is_plain)
     assert internals.is_plain(_seen_inside(torch.func.grad, internals.structural(internals.unwrapped)))
     assert _seen_inside(torch.func.grad, internals.transform_level) == 1
+    assert internals.is_plain(_seen_inside(torch.vmap, internals.under_vmap))
+    assert _seen_inside(torch.func.grad, internals.under_vmap) is None
     with pytest.raises(ValueError, match="vmap cannot map"):
         _seen_inside(torch.vmap, internals.unwrapped)
 

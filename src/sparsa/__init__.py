@@ -35,8 +35,8 @@ with contextlib.ExitStack() as _importing:
     from sparsa.ops.multiply.sampled import bsddmm, sddmm
     from sparsa.ops.other_names import refuse_if_known as _refuse_if_known
     from sparsa.ops.reduce.aggregation import pool, spmm
-    from sparsa.ops.shape.indexing import unbind
     from sparsa.ops.shape.joining import block_diag, bmat, cat, stack
+    from sparsa.ops.shape.splitting import unbind
     from sparsa.pattern import Pattern
     from sparsa.tensor import SparseTensor
 

@@ -32,6 +32,7 @@ from sparsa.ops.shape import (
     largest,
     matrices,
     sampling,
+    splitting,
     triangles,
 )
 from sparsa.pattern import Pattern, copy_to_pickle
@@ -130,7 +131,7 @@ class SparseTensor(Entries):
     __setitem__ = assignment.setitem
     copy_ = assignment.copy_
     index_select = indexing.index_select
-    unbind = indexing.unbind
+    unbind = splitting.unbind
     diagonal = triangles.diagonal
     tril = triangles.tril
     triu = triangles.triu
@@ -299,7 +300,7 @@ class SparseTensor(Entries):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        return splitting.one_by_one(self, len(self))
 
     def __reversed__(self) -> Iterator[Any]:
         return (self[position] for position in reversed(range(len(self))))

@@ -22,6 +22,7 @@ from sparsa.torch_internals import (
     in_dual_level,
     in_transform,
     may_be_differentiated_later,
+    under_vmap,
 )
 
 if TYPE_CHECKING:
@@ -111,8 +112,11 @@ def for_product(*operands: Any) -> Sequence[Any]:
 
 def may_need_gradient(*tensors: Tensor) -> bool:
     """Whether anything could ask for a derivative of a function of `tensors`."""
-    if in_transform() or in_dual_level() or may_be_differentiated_later():
+    if in_dual_level() or may_be_differentiated_later() or (in_transform() and torch.compiler.is_compiling()):
         return True
+    if in_transform():
+        inner = [under_vmap(tensor) for tensor in tensors]
+        return any([tensor is None or tensor.requires_grad for tensor in inner])
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
 
 

@@ -101,6 +101,13 @@ def is_transformed(grad: Tensor) -> bool:
     return in_transform() or in_dual_level() or _functorch.is_legacy_batchedtensor(grad)
 
 
+def under_vmap(tensor: Tensor) -> Tensor | None:
+    """The tensor inside the wrappers of `torch.vmap`, or `None` if another transform follows it."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return None if _functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
 def transform_level(tensor: Tensor) -> int:
     """The depth of the innermost `torch.func` transform that wraps `tensor`."""
     return _functorch.maybe_get_level(tensor)

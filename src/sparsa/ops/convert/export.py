@@ -15,7 +15,7 @@ from sparsa.ops.convert.storage import coalesce, unblocked, with_blocksize
 from sparsa.ops.operands import check_dense_result, require_items
 from sparsa.ops.operation import operation
 from sparsa.ops.shape.dimensions import matrix_transpose
-from sparsa.ops.shape.indexing import unbind
+from sparsa.ops.shape.splitting import unbind
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives.indices import linear_ids, unravel
 from sparsa.torch_internals import structural, untraced

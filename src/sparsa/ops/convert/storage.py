@@ -12,21 +12,44 @@ from torch import Tensor
 from sparsa.arguments import Blocksize, as_blocksize
 from sparsa.entries import wrap
 from sparsa.kernels.memory import empty, index_dtype, require_room
-from sparsa.kernels.records import SORTED
+from sparsa.kernels.plans import take
+from sparsa.kernels.records import SORTED, Sorted
 from sparsa.ops.mapping import Axis, on_matrix, on_whole
 from sparsa.ops.operation import operation, prepared
-from sparsa.ops.structure import by_position, occupied
+from sparsa.ops.structure import by_position, is_modest, occupied
 from sparsa.pattern import Pattern, grid_of, trusted_pattern
 from sparsa.primitives import bound, gather, segment_sum
-from sparsa.primitives.indices import IndexMap, arange, index_map, ranked, sorted_columns, unravel
+from sparsa.primitives.indices import (
+    IndexMap,
+    arange,
+    fill_ranges,
+    index_map,
+    linear_ids,
+    ranked,
+    sorted_columns,
+    unravel,
+)
 from sparsa.torch_internals import structural, untraced
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
 
 
+def _sorted(pattern: Pattern) -> Sorted:
+    """A transpose of sorted entries needs only grouping by its first dimensions, as a product by it does."""
+    lead = next(n for n in range(pattern.sparse_dim + 1) if list(pattern.axes[n:]) == sorted(pattern.axes[n:]))
+    if not (pattern.is_increasing and lead and is_modest(math.prod(pattern.grid[:lead]), pattern.nnz)):
+        return sorted_columns(pattern.columns(), pattern.grid)
+    rest = range(lead, pattern.sparse_dim)
+    groups, coords = pattern.plans.groups(pattern.key(range(lead))), empty(pattern.raw_coords.shape, pattern.raw_coords)
+    lines = fill_ranges(groups.indptr, empty((pattern.nnz,), coords, index_dtype(groups.count)))
+    unravel(lines, pattern.grid[:lead], coords[:lead])
+    coords[lead:] = pattern.columns(rest) if groups.order is None else take(pattern.columns(rest), groups.order)
+    return Sorted(coords, groups.order, None)
+
+
 def _sorting(pattern: Pattern) -> tuple[Pattern, IndexMap | None, IndexMap | None]:
-    coords, order, ranks = sorted_columns(pattern.columns(), pattern.grid)
+    coords, order, ranks = _sorted(pattern)
     return (
         trusted_pattern(coords, pattern.grid, pattern.block, increasing=True),
         None if order is None else index_map(order, pattern.nnz, distinct=True),
@@ -110,15 +133,13 @@ def in_blocks_of(pattern: Pattern, values: Tensor) -> SparseTensor:
 
 def _blocking(pattern: Pattern, block: tuple[int, int]) -> tuple[Pattern, IndexMap]:
     grid, coords = grid_of(pattern.grid, block), pattern.columns().clone()
-    sizes = coords.new_tensor(block)[:, None]
-    inner = coords[-2:] % sizes
-    coords[-2:] //= sizes
+    (rows, in_row), (cols, in_col) = (unravel(coords[dim], (grid[dim], block[dim])) for dim in (-2, -1))
+    coords[-2], coords[-1] = rows, cols
     blocks, ranks = ranked(coords, grid)
-    places = (ranks.long() * block[0] + inner[0]) * block[1] + inner[1]
     count = blocks.shape[1] * block[0] * block[1]
-    return trusted_pattern(blocks, grid, block, increasing=True), index_map(
-        places, count, distinct=pattern.is_increasing
-    )
+    places = linear_ids(torch.stack([ranks, in_row, in_col]), (blocks.shape[1], *block))
+    blocked = trusted_pattern(blocks, grid, block, increasing=True)
+    return blocked, index_map(places, count, distinct=pattern.is_increasing)
 
 
 def _map_blocksize(axis: Axis, call: Callable, A: Any, blocksize: Any) -> Any:

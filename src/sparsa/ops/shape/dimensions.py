@@ -90,8 +90,10 @@ def matrix_transpose(A: SparseTensor) -> SparseTensor:
 
 def _reshaped(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
     """Converts each run of dimensions on its own, so that only one run's size need fit 64 bits."""
-    old, columns = pattern.grid, pattern.columns()
-    coords = columns.new_zeros(len(grid), pattern.nnz, dtype=index_dtype(max(grid, default=0)))
+    old, coords = pattern.grid, empty((len(grid), pattern.nnz), pattern.raw_coords, index_dtype(max(grid, default=0)))
+    for line, size in zip(coords, grid):
+        if size == 1:
+            line.zero_()
     sources, targets = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (old, grid))
     while sources and pattern.nnz:
         source, target = [sources.pop(0)], [targets.pop(0)]
@@ -99,8 +101,8 @@ def _reshaped(pattern: Pattern, grid: tuple[int, ...]) -> Pattern:
             source.append(sources.pop(0)) if have < want else target.append(targets.pop(0))
         if have >= 2**63:
             raise ValueError(f"cannot reshape {old} to {grid}: the dimensions it mixes hold 2**63 positions or more")
-        ids = linear_ids(columns[source], [old[d] for d in source])
-        coords[target] = unravel(ids, [grid[d] for d in target]).to(coords.dtype)
+        columns, run = pattern.columns(source), slice(target[0], target[-1] + 1)
+        unravel(linear_ids(columns, [old[d] for d in source]) if source[1:] else columns[0], grid[run], coords[run])
     return trusted_pattern(coords, grid, pattern.block, pattern.is_coalesced)
 
 

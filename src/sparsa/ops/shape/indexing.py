@@ -14,7 +14,6 @@ from sparsa.arguments import as_dim, as_indices, as_tensor
 from sparsa.entries import Entries
 from sparsa.ops.convert.storage import to_dense
 from sparsa.ops.mapping import Axis, shifted_dim
-from sparsa.ops.operands import require_items
 from sparsa.ops.operation import operation
 from sparsa.ops.shape.choosing import nonzero_columns
 from sparsa.ops.shape.dimensions import unsqueeze
@@ -170,20 +169,3 @@ def index_select(A: SparseTensor, dim: int, index: Tensor) -> SparseTensor:
     if index.ndim > 1:
         raise IndexError(f"index must be a vector, not of shape {tuple(index.shape)}")
     return indexed(A, (slice(None),) * as_dim(dim, A.ndim) + (index.reshape(-1).long(),))
-
-
-@operation(lambda axis, call, A, dim=0: call(A.whole, shifted_dim(dim, A.ndim)), [torch.unbind])
-def unbind(A: SparseTensor, dim: int = 0) -> tuple[SparseTensor, ...]:
-    """The slices of `A` along `dim`.
-
-    Args:
-        dim: Sparse or dense; the slices lack it.
-
-    Examples:
-        >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
-        >>> [row.nnz for row in A.unbind()]
-        [1, 2]
-    """
-    dim = as_dim(dim, A.ndim)
-    require_items(A.shape[dim])
-    return tuple([indexed(A, (slice(None),) * dim + (position,)) for position in range(A.shape[dim])])

@@ -15,10 +15,11 @@ from sparsa.kernels.memory import empty, index_dtype
 from sparsa.ops.convert.dense import from_dense
 from sparsa.ops.convert.storage import alike, unblocked
 from sparsa.ops.mapping import Axis, shifted_dim
-from sparsa.ops.operands import promoted, require_items
+from sparsa.ops.operands import promoted
 from sparsa.ops.operation import operation, serving
 from sparsa.ops.shape.bounds import resize
 from sparsa.ops.shape.dimensions import unsqueeze, value_dim
+from sparsa.ops.shape.splitting import unbind
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives.indices import rows_of, shift_ranges
 from sparsa.torch_internals import structural, untraced
@@ -33,9 +34,7 @@ def _kind(A: SparseTensor) -> tuple:
 
 def _joinable(items: Iterable[SparseTensor], name: str) -> list[SparseTensor]:
     """The items, checked, with one dtype and one way of holding their values."""
-    if isinstance(items, Entries) and items.ndim:
-        require_items(items.shape[0])
-    items = list(items)
+    items = list(unbind(items) if isinstance(items, Entries) and items.ndim else items)  # type: ignore[arg-type]
     if not items:
         raise ValueError(f"{name} needs at least one tensor")
     check_sparse(items[0])
