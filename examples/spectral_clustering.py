@@ -41,12 +41,12 @@ def cluster(points: Tensor, labels: Tensor) -> Tensor:
     return torch.from_numpy(linear_sum_assignment(shared, maximize=True)[1][clusters])
 
 
-def draw(edges: SparseTensor, points: Tensor, colourings: dict[str, Tensor], path: str) -> None:
-    """Each node lies between the corners of a polygon, pulled to each by how near it is to that cluster's centre."""
-    clusters, count = next(iter(colourings.values())), points.shape[1]
-    centres = torch.nn.functional.normalize(torch.nn.functional.one_hot(clusters, count).double().T @ points)
-    angles = torch.arange(count).double() * 2 * torch.pi / count
-    places = (3 * points @ centres.T).softmax(1) @ torch.stack([angles.cos(), angles.sin()], 1)
+def draw(edges: SparseTensor, clusters: Tensor, labels: Tensor, path: str) -> None:
+    """Springs lay the graph out: one along each edge, and one from each node to a spot near its cluster's corner."""
+    angles, degrees = clusters * 2 * torch.pi / (clusters.max() + 1), edges.sum(1)
+    spots = torch.stack([angles.cos(), angles.sin()], 1) + 0.3 * torch.randn(len(edges), 2)
+    places = sparsa.linalg.solve(sparsa.graph.laplacian(edges) + sparsa.diag(degrees), degrees[:, None] * spots)
+    colourings = {"Clusters, from the edges alone": clusters, "The true classes": labels}
     figure = Figure((10, 5), layout="constrained")
     for axes, (title, colours) in zip(figure.subplots(1, 2), colourings.items()):
         axes.add_collection(
@@ -55,7 +55,7 @@ def draw(edges: SparseTensor, points: Tensor, colourings: dict[str, Tensor], pat
         axes.scatter(*places.T, c=colours, s=5, cmap="tab10", vmin=0, vmax=9)
         axes.set(title=title, aspect=1)
         axes.set_axis_off()
-    figure.savefig(path, dpi=90)
+    figure.savefig(path, dpi=80)
 
 
 if __name__ == "__main__":
@@ -67,5 +67,6 @@ if __name__ == "__main__":
     edges, labels = graph.edges[nodes][:, nodes].double(), graph.labels[nodes]
     points = embedding(edges, int(labels.max()) + 1)
     clusters = cluster(points, labels)
-    draw(edges, points, {"Clusters, from the edges alone": clusters, "The true classes": labels}, "clusters.png")
+    torch.manual_seed(0)
+    draw(edges, clusters, labels, "clusters.png")
     print(f"{len(nodes):,} nodes, accuracy: {(clusters == labels).double().mean():.1%}")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsa.entries import check_matrix, check_sparse
+from sparsa.entries import check_matrix, check_sparse, wrap
 from sparsa.linalg.shapes import as_systems, working_dtype
 from sparsa.linalg.systems import Systems
 from sparsa.ops.multiply.products import refuse_hybrid
@@ -28,9 +28,15 @@ def scaled(A: SparseTensor, dtype: torch.dtype, name: str) -> tuple[Systems, Ten
     """
     dtype = working_dtype(dtype, name)
     systems = as_systems(A, torch.promote_types(dtype, torch.float64) if A.device.type in _HAS_FLOAT64 else dtype)
-    largest = systems.matrix.detach().abs().reduce("max", (-2, -1))
+    sizes = systems.values.detach().abs()
+    is_single = A.sparse_dim == 2 and len(sizes) > 0
+    largest = (
+        sizes.amax(0, keepdim=True) if is_single else wrap(systems.pattern, sizes).reduce("max", (-2, -1)).flatten()
+    )
     scales = largest.where((largest > 0) & largest.isfinite(), 1).log2().floor().exp2()
-    return systems._replace(values=(systems.matrix / scales[..., None, None]).values), scales.reshape(-1, 1)
+    return systems._replace(values=systems.values / (scales if is_single else scales[systems.entry_items()])), scales[
+        :, None
+    ]
 
 
 def times(systems: Systems, x: Tensor, adjoint: bool = False) -> Tensor:

@@ -10,7 +10,8 @@ from sparsa.entries import wrap
 from sparsa.errors import ResultTooLargeError
 from sparsa.linalg.cholesky import cholesky_factors, operation_count
 from sparsa.linalg.eigen.subspaces import Linear, identity, on_one_item
-from sparsa.linalg.krylov.operators import absolute_sums, diagonal_of, product_of
+from sparsa.linalg.krylov.operators import absolute_sums, diagonal_of, diagonal_places, product_of
+from sparsa.linalg.shapes import as_systems
 from sparsa.linalg.systems import Systems
 from sparsa.ops.shape.triangles import diagonal_pattern
 from sparsa.primitives.recurrences import Map, sums_of_squares
@@ -40,15 +41,23 @@ def is_affordable(systems: Systems) -> bool:
     return False
 
 
+def _with_whole_diagonal(A: Systems) -> Systems:
+    """`A` itself if it stores its diagonal, so that a shift keeps its pattern and with that its ordering."""
+    if len(diagonal_places(A.pattern)[0]) == A.items * A.size:
+        return A
+    return as_systems(
+        A.matrix + wrap(diagonal_pattern(A.pattern.grid, A.values), A.values.new_zeros(A.items * A.size)),
+        A.values.dtype,
+    )
+
+
 def shifted(A: Systems, M: Systems | None, shifts: Tensor) -> Systems:
     """`A - shifts * M`, with a shift for each item."""
-    if M is None:
-        pattern = diagonal_pattern(A.pattern.grid, A.values)
-        mass = wrap(pattern, shifts.to(A.values.dtype).reshape(-1, 1).expand(-1, A.size).flatten())
-    else:
-        mass = M.matrix * shifts.reshape(*A.pattern.grid[:-2], 1, 1)
-    difference = (A.matrix - mass).coalesce()
-    return Systems(difference.pattern, difference.values)
+    if M is not None:
+        return as_systems(A.matrix - M.matrix * shifts.reshape(*A.pattern.grid[:-2], 1, 1), A.values.dtype)
+    pattern, values = _with_whole_diagonal(A)
+    each_row = shifts.to(values.dtype).reshape(-1, 1).expand(-1, A.size).flatten()
+    return Systems(pattern, values.index_add(0, diagonal_places(pattern)[0], each_row, alpha=-1))
 
 
 class Problem:
@@ -58,6 +67,10 @@ class Problem:
         self.A, self.M, self.tolerance, self.like = A, M, tolerance, A.values
         self.matrix = on_one_item(product_of(A))
         self.mass: Linear = identity if M is None else on_one_item(product_of(M))
+
+    @cached_property
+    def is_affordable(self) -> bool:
+        return is_affordable(self.shifted(0))
 
     def shifted(self, shift: float) -> Systems:
         return shifted(self.A, self.M, self.like.real.new_tensor(shift))

@@ -6,7 +6,7 @@ import torch
 
 from sparsa.linalg.eigen.lanczos import Lanczos
 from sparsa.linalg.eigen.lobpcg import lobpcg
-from sparsa.linalg.eigen.problem import Problem, inverse_of, is_affordable
+from sparsa.linalg.eigen.problem import Problem, inverse_of
 from sparsa.linalg.eigen.subspaces import Pairs, on_one_item, rayleigh_ritz
 
 _BELOW_ZERO = 1e-7  # of the least positive diagonal entry: enough to make a Laplacian definite
@@ -37,8 +37,8 @@ def _inverted(problem: Problem, count: int, shift: float, restarts: int) -> Pair
     """By shift and invert, unless the shift is not below the spectrum."""
     if (inverse := inverse_of(problem.shifted(shift))) is None:
         return None
-    solve, mass = on_one_item(inverse), problem.mass
-    method = Lanczos(lambda x: solve(mass(x)), problem.A.size, count, problem.tolerance, problem.like, mass, True)
+    solve, mass, norm = on_one_item(inverse), problem.mass, float(problem.quotients.max()) - shift
+    method = Lanczos(lambda x: solve(mass(x)), problem.A.size, count, problem.tolerance, problem.like, mass, norm)
     return _refined(problem, method.run(restarts))
 
 
@@ -54,13 +54,13 @@ def lowest(problem: Problem, count: int) -> Pairs:
     may_be_definite = bool(quotients.min() >= 0) and bool(quotients.max() > 0)
     if may_be_definite:
         shift = -_BELOW_ZERO * float(quotients.where(quotients > 0, torch.inf).min())
-        if is_affordable(problem.shifted(shift)):
+        if problem.is_affordable:
             pairs = _inverted(problem, count, shift, _RESTARTS[0])
     elif problem.M is None:
         pairs = _by_products(problem, count)
     if pairs is not None and pairs.has_converged:
         return pairs
-    if not is_affordable(problem.shifted(0)):
+    if not problem.is_affordable:
         return lobpcg(problem, count, _LOBPCG_STEPS)
     pairs = pairs or lobpcg(problem, count, _SCOUTING_STEPS)
     for restarts in _RESTARTS:

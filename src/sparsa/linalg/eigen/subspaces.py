@@ -31,6 +31,11 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
+def combined(basis: Tensor, weights: Tensor) -> Tensor:
+    """`basis @ weights`, with each column contiguous: BLAS is twice as quick on tall matrices that all lie so."""
+    return (weights.to(basis.device, basis.dtype).T @ basis.T).T
+
+
 def project(w: Tensor, basis: Tensor, mass: Linear) -> Tensor:
     """Take from `w`, in place, its parts along an orthonormal `basis`, and give them."""
     parts = basis.mH @ mass(w)
@@ -51,11 +56,11 @@ def orthonormal(w: Tensor, gram: Tensor, taken: Tensor, basis: Tensor, mass: Lin
         has_cancelled = ~(squares > np.square(abs(taken.numpy(force=True))).sum(0))
         is_lost = has_cancelled if passes >= _PASSES_TO_DOUBT else ~(squares > torch.finfo(w.dtype).tiny)
         if is_lost.any():
-            w = torch.where(torch.from_numpy(is_lost).to(w.device), fixed_random(*w.shape, w, seed + passes), w)
+            w = w.where(torch.from_numpy(~is_lost).to(w.device), fixed_random(*w.shape, w, seed + passes))
         else:
             scales = squares**-0.5
             values, vectors = np.linalg.eigh(products * scales * scales[:, None])
-            w = w @ torch.from_numpy(vectors * scales[:, None] / np.sqrt(values.clip(eps))).to(w.device, w.dtype)
+            w = combined(w, torch.from_numpy(vectors * scales[:, None] / np.sqrt(values.clip(eps))))
             if values[0] > eps**0.25 and not has_cancelled.any():
                 return w
         taken = project(w, basis, mass)

@@ -4,15 +4,22 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.memory import packed
+from sparsa.kernels.plans import Key, Plans
 from sparsa.linalg.systems import Systems
+from sparsa.pattern import Pattern
+from sparsa.primitives.indices import true_positions
 from sparsa.primitives.recurrences import Map, product_map
+from sparsa.torch_internals import structural
+
+
+def _keys(pattern: Pattern) -> tuple[Key, Key]:
+    *batch, row, col = range(pattern.sparse_dim)
+    return pattern.key([*batch, row]), pattern.key([*batch, col])
 
 
 def product_of(systems: Systems, adjoint: bool = False, is_repeated: bool = True) -> Map:
-    """`A @ x` or `A.mH @ x`, for plain tensors. The matrices need not be square."""
-    pattern = systems.pattern
-    *batch, row, col = range(pattern.sparse_dim)
-    keys = pattern.key([*batch, row]), pattern.key([*batch, col])
+    """`A @ x` or `A.mH @ x`, for plain tensors. The matrices need not be square. See `product_map`."""
+    pattern, keys = systems.pattern, _keys(systems.pattern)
     values = packed(systems.values.conj() if adjoint else systems.values)
     return product_map(pattern.plans.rows(*(keys[::-1] if adjoint else keys)), values, systems.items, is_repeated)
 
@@ -24,9 +31,23 @@ def absolute_sums(systems: Systems, adjoint: bool = False) -> Tensor:
     return product_of(systems._replace(values=sizes), adjoint, is_repeated=False)(ones)
 
 
+def _diagonal_places(plans: Plans, rows: Key, cols: Key) -> tuple[Tensor, Tensor]:
+    entries = true_positions(plans.ids(rows) == plans.ids(cols)).long()
+    return entries, plans.ids(rows)[entries].long()
+
+
+@structural
+def diagonal_places(pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """The entries on the diagonal of square matrices, and their rows, counted through the batch."""
+    return pattern.plans.kept(_diagonal_places, *_keys(pattern))
+
+
 def diagonal_of(systems: Systems) -> Tensor:
     """`(items, size, 1)`."""
-    return systems.matrix.diagonal().to_dense().reshape(systems.items, -1, 1)
+    (entries, rows), values, count = diagonal_places(systems.pattern), systems.values, systems.items * systems.size
+    stored = values.index_select(0, entries)
+    whole = stored if len(rows) == count else values.new_zeros(count).index_add(0, rows, stored)
+    return whole.reshape(systems.items, systems.size, 1)
 
 
 def is_jacobi(preconditioner: object) -> bool:
