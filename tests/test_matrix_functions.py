@@ -12,7 +12,7 @@ from torch.linalg import LinAlgError
 from torch.testing import assert_close
 
 import sparsa
-from sparsa.linalg import expm_multiply, least_squares, lstsq, norm, trace
+from sparsa.linalg import expm_multiply, lstsq, norm, pseudoinverse, trace
 
 full = pytest.mark.full
 each_dtype = pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.complex128, marks=full)])
@@ -20,7 +20,8 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch
 
 @pytest.fixture(params=["dense", "iterated"])
 def route(request):
-    with mock.patch.object(least_squares, "_DENSE_ELEMENTS", 10**6 * (request.param == "dense")):
+    limit = 10**6 * (request.param == "dense")
+    with mock.patch.multiple(pseudoinverse, _DENSE_FIRST=limit, _DENSE_LAST=limit):
         yield
 
 
@@ -39,6 +40,23 @@ def test_lstsq_has_the_least_norm(route, shape, dtype):
     D = scattered(*shape, dtype=dtype)
     D[..., 0], D[..., 1, :] = D[..., 1], 2 * D[..., 2, :]  # so its rank is short
     agree(lstsq, lambda D, b: torch.linalg.pinv(D) @ b, D, torch.randn(2, shape[-2], 3, dtype=dtype))
+
+
+def test_lstsq_of_ill_conditioned_matrices():
+    torch.manual_seed(0)
+    A, x = path(3000), torch.randn(3000, dtype=torch.float64)
+    assert_close(lstsq(A[:, 1:], A[:, 1:] @ x[1:]), x[1:], rtol=0, atol=1e-6)
+    assert_close(lstsq(A[1:], A[1:] @ (A[1:].T @ x[1:])), A[1:].T @ x[1:], rtol=0, atol=1e-6)
+
+
+@full
+def test_lstsq_that_is_ill_conditioned_and_lacks_rank():
+    torch.manual_seed(0)
+    small, large = (sparsa.graph.laplacian(-path(n)) for n in (700, 3000))
+    x = torch.randn(3000, dtype=torch.float64)
+    assert_close(lstsq(small, small @ x[:700] + 1), x[:700] - x[:700].mean(), rtol=0, atol=1e-4)
+    with pytest.raises(LinAlgError, match="too ill-conditioned"):
+        lstsq(large, x)
 
 
 def test_lstsq_at_any_scale(route):

@@ -1,69 +1,21 @@
-"""`lstsq`: by a dense pseudoinverse where that is small, and otherwise by CG on the normal equations."""
+"""`lstsq`, and its derivatives."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.memory import packed, zeros
+from sparsa.kernels.memory import packed
 from sparsa.linalg.implicit import each_gradient, one_by_one
-from sparsa.linalg.krylov.convergence import scales_of
-from sparsa.linalg.krylov.cycles import Operator, is_running, iterate, ratio
-from sparsa.linalg.krylov.operators import absolute_sums, product_of
-from sparsa.linalg.rectangles import check_matrices, dense_items, scaled, times
+from sparsa.linalg.pseudoinverse import pseudoinverse_times
+from sparsa.linalg.rectangles import check_matrices, scaled, times
 from sparsa.linalg.shapes import Columns, dense_operand, map_solve
 from sparsa.linalg.systems import Systems
 from sparsa.ops.operation import operation
 from sparsa.pattern import Pattern
-from sparsa.primitives.recurrences import State
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import untraced
 from sparsa.torch_internals.tangents import outer_tangents
-
-_DENSE_ELEMENTS = 1 << 17  # of one matrix: LAPACK takes some milliseconds
-_ROUNDINGS = 8  # in a residual that counts as zero, or as orthogonal to the columns
-_SLACK = 1e3  # by which the true residual may pass the one that the iteration carries
-_STEPS_PER_UNKNOWN, _LEAST_STEPS = 20, 20_000
-
-
-def _start(s: State) -> None:
-    s.slope = s.adjoint(s.r)
-    s.p = s.slope
-    s.gamma = s.dot(s.slope, s.slope).real
-
-
-def _step(s: State) -> None:
-    """CGLS. Every direction lies in the span of the rows, so the solution has the least norm."""
-    s.q = s.product(s.p)
-    s.alpha = ratio(s.gamma, s.dot(s.q, s.q).real, is_running(s) & (s.gamma > s.flat * s.rr))
-    s.r = s.r - s.alpha * s.q
-    s.rr = s.dot(s.r, s.r).real.where(s.alpha > 0, 0)
-    s.slope = s.adjoint(s.r)
-    gamma = s.dot(s.slope, s.slope).real
-    s.beta, s.gamma = ratio(gamma, s.gamma, is_running(s)), gamma
-    s.x, s.p = s.x + s.alpha * s.p, s.slope + s.beta * s.p
-
-
-def _iterated(systems: Systems, b: Tensor, adjoint: bool, eps: float) -> Tensor:
-    product, transposed = product_of(systems, adjoint), product_of(systems, not adjoint)
-    operator, tolerance = Operator(product, transposed), _ROUNDINGS * eps
-    rows, cols = (absolute_sums(systems, side).amax(1, keepdim=True) for side in (False, True))
-    bound, scales = (rows * cols).sqrt(), scales_of(operator, b)  # at least the largest singular value
-    sizes = operator.norms(b := (b / scales).where(scales.isfinite(), 0))
-    b = b / sizes.where(sizes > 0, 1)
-    variables = operator.variables(b, torch.full_like(sizes, tolerance**2), "q", "alpha beta gamma flat")
-    shape = len(b), systems.pattern.grid[-2 if adjoint else -1], b.shape[2]
-    variables.vectors.update({name: zeros(shape, b) for name in ("x", "p", "slope")})
-    variables.scalars["flat"] += (tolerance * bound).square()
-    variables.maps["adjoint"] = transposed
-    x, steps, arrived, _ = iterate(_start, _step, variables, max(_STEPS_PER_UNKNOWN * shape[1], _LEAST_STEPS))
-    slope = operator.norms(transposed(b - product(x)))
-    if len(failed := (~arrived | ~(slope <= _SLACK * tolerance * bound * (1 + bound * operator.norms(x)))).nonzero()):
-        item, _, column = failed[0].tolist()
-        cause = f"is too ill-conditioned for lstsq: column {column} has not converged after {steps} steps"
-        raise systems.error(item, f"{cause}; scale its columns, or add rows that regularize it")
-    return x * sizes * scales
 
 
 class _Pseudoinverse(NamedTuple):
@@ -100,10 +52,7 @@ class _LeastSquares(torch.autograd.Function):
         (systems := Systems(pattern, packed(values.detach()))).require_finite()
         if not (b.numel() and pattern.nnz):
             return b.new_zeros(len(b), pattern.grid[-2 if adjoint else -1], b.shape[2])
-        if math.prod(pattern.grid[-2:]) > _DENSE_ELEMENTS:
-            return _iterated(systems, b, adjoint, eps)
-        inverse = torch.linalg.pinv(dense_items(systems), rtol=eps * max(pattern.grid[-2:]))
-        return (inverse.mH if adjoint else inverse) @ b
+        return pseudoinverse_times(systems, b, adjoint, eps)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, x: Tensor) -> None:

@@ -33,9 +33,15 @@ class Lanczos(NamedTuple):
     def run(self, restarts: int) -> Pairs:
         """In falling order. If a block is filled by one eigenvalue, there may be more of it, and a wider one tries."""
         block = min(self.count, _FIRST_BLOCK)
-        while (pairs := self._run(block, restarts)) is None:
+        while (pairs := self._run(block, max(3 * self.count, self.count + 14 * block, 32), restarts)) is None:
             block = min(4 * block, self.count)
-        return pairs
+        return pairs._replace(values=pairs.values[: self.count])
+
+    def estimates(self) -> list[float]:
+        """From a short run: lower bounds of the first and the last wanted values, and an upper bound of the least."""
+        block = min(self.count, _FIRST_BLOCK)
+        pairs = self._replace(tolerance=0.0)._run(block, 2 * self.count + 4 * block, 0)
+        return [0.0] * 3 if pairs is None else pairs.values[[0, self.count - 1, -1]].tolist()
 
     def _judge(self, values: np.ndarray, tails: np.ndarray, gram: np.ndarray) -> tuple[float, bool]:
         """The worst residual over its limit; and whether a block's worth of converged values tie, short of the last.
@@ -51,11 +57,11 @@ class Lanczos(NamedTuple):
         is_full = first - last <= _TIED * limits[: len(last)]
         return float(excesses.max()), bool((is_full & (last - values[self.count - 1] > limits[: len(last)])).any())
 
-    def _run(self, block: int, restarts: int) -> Pairs | None:
-        """`None` if the block is too narrow."""
+    def _run(self, block: int, capacity: int, restarts: int) -> Pairs | None:
+        """The wanted vectors with all the values of a basis; or `None` if the block is too narrow."""
         operator, size, count, _, like, mass, inverted_norm = self
         is_inverse = inverted_norm > 0
-        capacity = min(max(3 * count, count + 14 * block, 32), size - block)
+        capacity = min(capacity, size - block)
         basis, start = empty((capacity + block, size), like).T, fixed_random(size, block, like)
         projected = torch.zeros(capacity, capacity, dtype=like.dtype, device="cpu")
         # An inverse may be huge in a few directions. Sorted out at once, they do not drown the others in rounding.
@@ -77,7 +83,7 @@ class Lanczos(NamedTuple):
                     # For an inverse, `w` gives one more application for free. It damps what `A` would magnify.
                     tails = vectors[last, :count] / values[:count] if is_inverse else vectors[:0, :count]
                     weights = torch.cat([vectors[:, :count], tails])
-                    return Pairs(values[:count], combined(basis[:, : len(weights)], weights), excess <= 1)
+                    return Pairs(values, combined(basis[:, : len(weights)], weights), excess <= 1)
                 next_look = steps + max(1, int(math.log10(excess) / 1.5))
             following, coupled = orthonormal(w, gram, parts, before, mass, 16 * steps), known - block
             if is_full:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sparsa.linalg.eigen.filters import largest_vectors
 from sparsa.linalg.eigen.lanczos import Lanczos
 from sparsa.linalg.eigen.problem import Problem, inverse_of, is_affordable, shifted
 from sparsa.linalg.eigen.search import lowest
@@ -200,7 +201,7 @@ class Gram(Pencil):
     def _search(self, *item: Systems) -> Pairs:
         product, adjoint = (on_one_item(product_of(item[0], is_adjoint)) for is_adjoint in (False, True))
         method = Lanczos(lambda x: adjoint(product(x)), self.size, self.count, self.tolerance, item[0].values)
-        _, V, has_converged = method.run(_GRAM_RESTARTS)
+        _, V, has_converged = largest_vectors(method, 2 * item[0].pattern.nnz, _GRAM_RESTARTS)
         _, S, Vh = torch.linalg.svd(product(V), full_matrices=False)  # squares would lose the small values
         return Pairs(-S.square(), V @ Vh.mH, has_converged)
 

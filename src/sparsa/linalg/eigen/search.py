@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
+from sparsa.linalg.eigen.filters import largest_vectors
 from sparsa.linalg.eigen.lanczos import Lanczos
 from sparsa.linalg.eigen.lobpcg import lobpcg
 from sparsa.linalg.eigen.problem import Problem, inverse_of
 from sparsa.linalg.eigen.subspaces import Pairs, on_one_item, rayleigh_ritz
+from sparsa.linalg.krylov.operators import product_of
 
 _BELOW_ZERO = 1e-7  # of the least positive diagonal entry: enough to make a Laplacian definite
-_PLAIN_RESTARTS = 12
+_PLAIN_RESTARTS = 8
 _RESTARTS = (4, 16, 64, 256)  # of shift and invert; each round has a shift closer to the lowest eigenvalue
 _LOBPCG_STEPS, _SCOUTING_STEPS = 500, 4
 _MOST_SHIFTS, _WIDER = 24, 8
@@ -44,8 +46,9 @@ def _inverted(problem: Problem, count: int, shift: float, restarts: int) -> Pair
 
 def _by_products(problem: Problem, count: int) -> Pairs:
     """Plain Lanczos, which is quick where the lowest eigenvalues stand apart, as they often do if they are negative."""
-    method = Lanczos(lambda x: problem.matrix(x).neg_(), problem.A.size, count, problem.tolerance, problem.like)
-    return _refined(problem, method.run(_PLAIN_RESTARTS))
+    A = problem.A
+    method = Lanczos(on_one_item(product_of(A._replace(values=-A.values))), A.size, count, problem.tolerance, A.values)
+    return _refined(problem, largest_vectors(method, A.pattern.nnz, _PLAIN_RESTARTS))
 
 
 def lowest(problem: Problem, count: int) -> Pairs:

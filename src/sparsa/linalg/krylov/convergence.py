@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsa.linalg.krylov.cycles import Cycle, Operator
 
 _GAINED = 0.9  # a restart that leaves more of the residual than this is the last
+_NEARLY = 100
 _POLISH = 0.1  # how far a cycle goes once rounding has parted its residual from the true one
 _STEPS_PER_ROW, _LEAST_STEPS = 10, 1000
 
@@ -96,7 +97,9 @@ def converge(
         best.consider(torch.addcmul(best.x, progress.x, before).where(is_open, best.x))
         arrived, stuck = progress.arrived.where(is_open, arrived), progress.stuck.where(is_open, stuck)
         is_open, steps = is_open & (best.norms > wanted) & (best.norms < _GAINED * before), steps + progress.steps
-    failed = best.norms > (tolerance.loosest * sizes).where(arrived, wanted)
+    # A method may also stick just short of the default. Any further off, the system might be inconsistent.
+    nearly = (min(tolerance.loosest, _NEARLY * tolerance.rtol) * sizes).where(stuck, wanted)
+    failed = best.norms > (tolerance.loosest * sizes).where(arrived, nearly)
     if failed.any():
         at = item, _, column = tuple(failed.nonzero()[0].tolist())
         raise error(

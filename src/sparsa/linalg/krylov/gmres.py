@@ -27,9 +27,11 @@ def _least_residual(operator: Operator, b: Tensor, goal: Tensor, length: int) ->
     for step in range(1, length + 1):
         known, is_running = basis[:, :step], squares * goal < 1
         w = operator.product(operator.preconditioned(as_columns(basis[:, step - 1]))).mT.reshape(count, 1, size)
-        w = torch.baddbmm(w, first := w @ known.mH, known, alpha=-1)
-        w = torch.baddbmm(w, second := w @ known.mH, known, alpha=-1)  # once is not enough to stay orthogonal
-        parts, norm = first + second, (w @ w.mH).real.sqrt()
+        w = torch.baddbmm(w, parts := w @ known.mH, known, alpha=-1)
+        if length > _SHORTEST:  # a long basis needs a second pass to stay orthogonal; a restart mends a short one
+            w = torch.baddbmm(w, rest := w @ known.mH, known, alpha=-1)
+            parts = parts + rest
+        norm = (w @ w.mH).real.sqrt()
         basis[:, step : step + 1] = w * norm.reciprocal().where(is_running & (norm > 0), 0)
         hessenberg[:, step - 1 : step, : step + 1] = torch.cat([parts, norm], 2).where(is_running, 0)
         null[:, step : step + 1] = entry = -(parts @ null[:, :step]) / norm
