@@ -16,6 +16,7 @@ from sparsa.kernels.memory import empty
 from sparsa.kernels.sampling import refuse_weight
 
 _LANES = 64  # walks that move together
+_TWO_LISTS = 2 * _LANES  # of lanes: those that wait for a slot, and those of them that need a search
 _PATIENCE = 8  # refused proposals that any step is allowed
 
 
@@ -35,13 +36,14 @@ class _Paths(NamedTuple):
 
 
 class _Lanes(NamedTuple):
-    """For each of `count` walks: its stream, where it is and was, and the slot that it takes next, or -1."""
+    """For each walk: its stream and that of this step's tries, where it is and was, and its next slot."""
 
     count: int  # type: ignore[assignment]
     streams: Any
+    tries: Any
     nodes: Any
     before: Any
-    slots: Any
+    slots: Any  # -1 at a dead end
 
 
 @helper
@@ -83,14 +85,22 @@ def _gallop(cols: Any, first: int, last: int, node: int) -> int:
 
 
 @helper
-def _accepts(rows: Compressed, bias: Bias, before: int, node: int, chance: float) -> bool:
-    if node == before:
-        return chance < bias.back
-    if (chance < bias.near) == (chance < bias.far):
-        return chance < bias.far
-    end = rows.indptr[before + 1]
-    slot = _seek(rows.cols, rows.indptr[before], end - 1, node)
-    return (rows.cols[slot] == node) == (chance < bias.near)
+def _keep_refused(rows: Compressed, bias: Bias, lanes: _Lanes, waiting: Any, count: int, draw: int) -> int:
+    """Cut the `waiting` lanes down to those whose slot is refused. Most draws decide that without a search."""
+    unsure, refused, searches, (back, near, far) = waiting + _LANES, 0, 0, bias
+    for turn in range(count):
+        lane = waiting[turn]
+        chance, is_back = random_unit(lanes.tries[lane], draw), rows.cols[lanes.slots[lane]] == lanes.before[lane]
+        is_unsure = ~is_back & ((chance < near) != (chance < far))
+        is_refused = (is_back & (chance >= back)) | (~is_back & (chance >= max(near, far)))
+        unsure[searches], searches = lane, searches + is_unsure
+        waiting[refused], refused = lane, refused + is_refused
+    for turn in range(searches):
+        lane = unsure[turn]
+        node, before = rows.cols[lanes.slots[lane]], lanes.before[lane]
+        is_near = rows.cols[_seek(rows.cols, rows.indptr[before], rows.indptr[before + 1] - 1, node)] == node
+        waiting[refused], refused = lane, refused + (is_near == (near < far))
+    return refused
 
 
 @helper
@@ -127,29 +137,28 @@ def _apply_bias(graph: _Graph, bias: Any, lanes: _Lanes, step: int) -> None:
     """
     if bias is None:
         return
-    rows, waiting, count, tries = graph.rows, stack_zeros(_LANES), 0, 0
+    indptr, waiting, count, tries = graph.rows.indptr, stack_zeros(_TWO_LISTS), 0, 1
     for lane in range(lanes.count if step else 0):
+        lanes.tries[lane] = stream_of(lanes.streams[lane], ~step)
         waiting[count], count = lane, count + (lanes.slots[lane] >= 0)
     while count:
-        refused, tries = 0, tries + 1
-        for turn in range(count):
+        refused, count = _keep_refused(graph.rows, bias, lanes, waiting, count, 2 * tries), 0
+        for turn in range(refused):
             lane = waiting[turn]
-            node, before, stream = lanes.nodes[lane], lanes.before[lane], stream_of(lanes.streams[lane], ~step)
-            if _accepts(rows, bias, before, rows.cols[lanes.slots[lane]], random_unit(stream, 2 * tries)):
-                continue
-            shorter = min(rows.indptr[node + 1] - rows.indptr[node], rows.indptr[before + 1] - rows.indptr[before])
+            node, before, stream = lanes.nodes[lane], lanes.before[lane], lanes.tries[lane]
+            shorter = min(indptr[node + 1] - indptr[node], indptr[before + 1] - indptr[before])
             if tries > _PATIENCE + shorter // 2:
                 lanes.slots[lane] = _draw_exactly(graph, bias, before, node, stream_of(stream, 0))
             else:
                 lanes.slots[lane] = _propose(graph, node, stream, 2 * tries + 1)
-                waiting[refused], refused = lane, refused + 1
-        count = refused
+                waiting[count], count = lane, count + 1
+        tries += 1
 
 
 def _walk(task: int, tasks: int, graph: _Graph, bias: Any, paths: _Paths) -> None:
     first, last = share(task, tasks, paths.count)
     streams, nodes, before, slots = stack_zeros(_LANES), stack_zeros(_LANES), stack_zeros(_LANES), stack_zeros(_LANES)
-    width = paths.length + 1
+    tries, width = stack_zeros(_LANES), paths.length + 1
     for group in range(first, last, _LANES):
         count, out = min(_LANES, last - group), paths.out + group * width
         for lane in range(count):
@@ -159,7 +168,7 @@ def _walk(task: int, tasks: int, graph: _Graph, bias: Any, paths: _Paths) -> Non
         for step in range(paths.length):
             for lane in range(count):
                 slots[lane] = _propose(graph, nodes[lane], streams[lane], step)
-            _apply_bias(graph, bias, _Lanes(count, streams, nodes, before, slots), step)
+            _apply_bias(graph, bias, _Lanes(count, streams, tries, nodes, before, slots), step)
             for lane in range(count):
                 node = graph.rows.cols[slots[lane]] if slots[lane] >= 0 else nodes[lane]
                 before[lane], nodes[lane], out[lane * width + step + 1] = nodes[lane], node, node
