@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from scipy.spatial import KDTree
 from support import Layers
 
 import sparsa
@@ -17,7 +18,8 @@ from sparsa.kernels.reference.graphs import neighbors as tiled
 @pytest.fixture(params=["unsorted", "tree", "tiles"], autouse=True)
 def way(request, monkeypatch):
     if request.param == "tree":
-        monkeypatch.setattr(neighbors, "LEAST_SORTED", {True: 12, False: 12})
+        monkeypatch.setattr(neighbors, "LEAST_POINTS", 12)
+        monkeypatch.setattr(neighbors, "LEAST_QUERIES", 1)
     monkeypatch.setattr(tiled, "TILE", 5000)
     with forced("reference") if request.param == "tiles" else contextlib.nullcontext():
         yield request.param
@@ -88,6 +90,8 @@ def test_thousands_in_range_and_a_cap_that_keeps_the_nearest():
     assert radius(x, 2, y).nnz == 5000
     for cap in (32, 1000):
         assert_nearest(radius(x, 2, y, max_num_neighbors=cap), all_pairs(x, y), cap)
+    y = torch.cat([y, y + 9, y - 9])  # now all that are in range take less room than the cap would
+    assert_nearest(radius(x, 2, y, max_num_neighbors=2000), all_pairs(x, y), 2000, 2)
 
 
 def test_the_radius_itself_is_in_range():
@@ -130,7 +134,7 @@ def test_the_threads_do_not_matter(threads):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
-def test_errors(way):
+def test_errors():
     x, ids = torch.randn(5, 3), torch.zeros(5).long()
     for call, error, text in [
         (lambda: knn(x, -1), ValueError, "k must be at least 0"),
@@ -150,7 +154,15 @@ def test_errors(way):
 
 
 @pytest.mark.full
-def test_more_pairs_than_memory_holds_are_refused(way):
-    if way == "tree":
-        with pytest.raises(sparsa.ResultTooLargeError, match="pairs"):
-            radius(torch.rand(500_000, 2), 5)
+@pytest.mark.parametrize("way", ["tree"], indirect=True)
+def test_a_large_cloud_with_many_twins():
+    x = torch.rand(300_000, 3) * (torch.rand(300_000, 1) < 0.5)
+    expected = KDTree(x.numpy()).query(x[::1000].numpy(), 9)[0][:, 1:]
+    torch.testing.assert_close(knn(x, 8).values.view(-1, 8)[::1000], torch.from_numpy(expected).float())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["tree"], indirect=True)
+def test_more_pairs_than_memory_holds_are_refused():
+    with pytest.raises(sparsa.ResultTooLargeError, match="pairs"):
+        radius(torch.rand(500_000, 2), 5)

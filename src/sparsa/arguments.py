@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,14 @@ def as_count(number: Any, name: str) -> int:
     if count < 0:
         raise ValueError(f"{name} must be at least 0, not {count}")
     return count
+
+
+def as_real(number: Any, name: str) -> float:
+    """One real number, which may come in a tensor."""
+    number = number.item() if isinstance(number, Tensor) and number.numel() == 1 else number
+    if not isinstance(number, Real):
+        raise TypeError(f"{name} must be one number, not {type(number).__name__}")
+    return float(number)
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:

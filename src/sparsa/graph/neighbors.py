@@ -4,12 +4,11 @@ A search finds the pattern. The distances are then computed from the points, so 
 """
 
 import math
-import numbers
 
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_count
+from sparsa.arguments import as_count, as_real
 from sparsa.entries import wrap
 from sparsa.graph.clouds import Ids, Points, as_points, clouds_of
 from sparsa.kernels.memory import empty
@@ -21,15 +20,18 @@ from sparsa.primitives.indices import unravel
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import structural, untraced
 
-_MOST_IN_TABLE = 256  # a higher cap may be far above what any query finds, so no table is made for it
+_SMALL_CAP = 256  # a higher one may be far above what any query finds
 
 
 @structural
 def _searched(points: Points, batch_x: Ids, batch_y: Ids, k: int | None, reach: float) -> Pattern:
-    clouds, shape = clouds_of(points, batch_x, batch_y), (len(points.y), len(points.x))
+    """The `k` nearest within `reach`; or all within it, if `k` is large and those take less room."""
+    clouds, shape, pairs = clouds_of(points, batch_x, batch_y), (len(points.y), len(points.x)), None
     if not min(shape):
-        return trusted_pattern(empty((2, 0), clouds.x, torch.int32), shape)
-    return trusted_pattern(within(clouds, reach) if k is None else nearest(clouds, k, reach), shape, increasing=False)
+        pairs = empty((2, 0), clouds.x, torch.int32)
+    elif k is None or (k > _SMALL_CAP and reach < math.inf):
+        pairs = within(clouds, reach, math.inf if k is None else k * shape[0])
+    return trusted_pattern(nearest(clouds, k or 0, reach) if pairs is None else pairs, shape, increasing=False)
 
 
 def _squared_distance(y: Tensor, x: Tensor) -> Tensor:
@@ -102,17 +104,15 @@ def radius(
         >>> sparsa.graph.radius(torch.tensor([[0.0], [1], [3]]), 2).to_dense().tolist()
         [[0.0, 1.0, 0.0], [1.0, 0.0, 2.0], [0.0, 2.0, 0.0]]
     """
-    if not isinstance(r := r.item() if isinstance(r, Tensor) and r.numel() == 1 else r, numbers.Real):
-        raise TypeError(f"r must be one number, not {type(r).__name__}")
-    if not (r := float(r)) >= 0:
+    if not (r := as_real(r, "r")) >= 0:
         raise ValueError(f"r must be at least 0, not {r}")
     cap = None if max_num_neighbors is None else as_count(max_num_neighbors, "max_num_neighbors")
-    points, k = as_points(x, y), cap if cap is not None and cap <= _MOST_IN_TABLE else None
+    points = as_points(x, y)
     # Searches round in ways of their own. So they reach a little further, and the distances that are given decide.
     slack = 2 * torch.finfo(points.dtype).eps + (points.x.shape[1] + 4) * torch.finfo(points.x.dtype).eps
-    A = _distances(_searched(points, batch_x, batch_y, k, r * (1 + slack) + 1e-150), points)
+    A = _distances(_searched(points, batch_x, batch_y, cap, r * (1 + slack) + 1e-150), points)
     if A.nnz and A.values.detach().max() > r:
         A = A.select_entries(A.values <= r)
-    if cap is not None and k is None:
+    if cap is not None and cap > _SMALL_CAP:
         A = -(-A).keep_largest(cap, 1)
     return _batched(A, points)

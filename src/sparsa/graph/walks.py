@@ -1,13 +1,12 @@
 """Random walks: uniform, weighted, and node2vec's."""
 
 import math
-import numbers
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_count
+from sparsa.arguments import as_count, as_real
 from sparsa.graph.degrees import compacted
 from sparsa.graph.sampling import as_graph, as_nodes, rows_of
 from sparsa.kernels.graphs import Bias, Walks
@@ -25,12 +24,10 @@ _LEAST_FACTOR = 1e-200  # so that a row whose entries all have it still has some
 
 def _bias(p: float, q: float) -> Bias | None:
     for name, value in (("p", p), ("q", q)):
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
         if not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, not {value}")
     least = min(p, 1, q)
-    return None if p == q == 1 else Bias(*[max(float(least) / float(value), _LEAST_FACTOR) for value in (p, 1, q)])
+    return None if p == q == 1 else Bias(*[max(least / value, _LEAST_FACTOR) for value in (p, 1, q)])
 
 
 def _walked(pattern: Pattern, walks: Walks) -> Tensor:
@@ -76,6 +73,6 @@ def random_walk(
         >>> sparsa.graph.random_walk(path, [0, 2], 3).tolist()
         [[0, 1, 2, 2], [2, 2, 2, 2]]
     """
-    A, length, bias = as_graph(A, "random_walk"), as_count(length, "length"), _bias(p, q)
+    A, length, bias = as_graph(A, "random_walk"), as_count(length, "length"), _bias(as_real(p, "p"), as_real(q, "q"))
     starts = checked_ids(as_nodes(starts, len(A), "starts").to(A.device), len(A), "start", "nodes")
     return _walked(A.pattern, Walks(starts, length, draw_seed(generator), A.values if weighted else None, bias))

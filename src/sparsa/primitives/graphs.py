@@ -95,6 +95,6 @@ def nearest(clouds: Clouds, k: int, reach: float) -> Tensor:
     return pairs if is_full else take(pairs, true_positions(pairs[1] < len(x)))
 
 
-def within(clouds: Clouds, reach: float) -> Tensor:
-    """`(2, pairs)`, query by query: it, and a point within its `reach`."""
-    return graph_kernels(clouds.x).within(clouds, reach)
+def within(clouds: Clouds, reach: float, most: float) -> Tensor | None:
+    """`(2, pairs)`, query by query: it, and a point within its `reach`. `None` if there are over `most`."""
+    return graph_kernels(clouds.x).within(clouds, reach, most)

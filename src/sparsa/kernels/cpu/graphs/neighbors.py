@@ -16,12 +16,11 @@ from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import lanes_of
 from sparsa.kernels.graphs import Clouds
 from sparsa.kernels.memory import empty, index_dtype, require_room, zeros
+from sparsa.kernels.reference.graphs import neighbors as reference
 
-FEW_DIMS = 12
-# With so many points and queries, a tree pays. In many dimensions it may prune nothing, so it must cost little.
-LEAST_SORTED = {True: 2048, False: 32768}
-_EACH = {True: 16, False: MOST_IN_LEAF}  # points in a leaf
+LEAST_POINTS, LEAST_QUERIES = 2048, 512  # in a cloud, for a tree to pay
 _EXACT_IDS = 1 << 24  # the numbers of points travel in floating-point lanes, and float32 holds so many
+_LONG_LIST = 256
 _PAIR_BYTES = 16  # with its distance
 _QUICKLY_COUNTED = 1 << 30  # pairs
 
@@ -44,9 +43,8 @@ def _in_tree_order(points: Tensor, ids: Tensor | None, bounds: Tensor, clouds: n
 def _prepared(clouds: Clouds, k: int, reach: float) -> tuple[int, Given]:
     """The number of tasks, and what they search."""
     (x, y, x_bounds, y_bounds, x_ids, y_ids, is_self), dims = clouds, clouds.x.shape[1]
-    large = np.flatnonzero(
-        np.minimum(*(np.diff(b.numpy()) for b in (x_bounds, y_bounds))) >= LEAST_SORTED[dims <= FEW_DIMS]
-    )
+    large = np.flatnonzero((np.diff(x_bounds.numpy()) >= LEAST_POINTS) & (np.diff(y_bounds.numpy()) >= LEAST_QUERIES))
+    each = 16 if dims <= 12 else MOST_IN_LEAF  # in many dimensions a box seldom saves its cost
     dtype = x.dtype if len(x) <= _EXACT_IDS else torch.float64
     x, x_ids = _in_tree_order(x.to(dtype), x_ids, x_bounds, large)
     y, y_ids = (x, x_ids) if is_self else _in_tree_order(y.to(dtype), y_ids, y_bounds, large)
@@ -54,7 +52,7 @@ def _prepared(clouds: Clouds, k: int, reach: float) -> tuple[int, Given]:
     tasks, room = -(-len(y) // QUERIES), tile.lanes * scratch_vectors(dims, k)
     scratch, limit = empty((thread_count(tasks), room), x), max(reach * reach, torch.finfo(dtype).tiny)
     return tasks, Given(
-        tile=tile, boxes=boxes_of(x, _EACH[dims <= FEW_DIMS]), y=y, clouds=len(x_bounds) - 1,
+        tile=tile, boxes=boxes_of(x, each), y=y, clouds=len(x_bounds) - 1,
         x_bounds=x_bounds, y_bounds=y_bounds, x_ids=x_ids, y_ids=y_ids, is_self=int(is_self),
         k=k, limit=limit, scratch=scratch, room=room,
     )  # fmt: skip
@@ -62,18 +60,24 @@ def _prepared(clouds: Clouds, k: int, reach: float) -> tuple[int, Given]:
 
 def nearest(clouds: Clouds, reach: float, out: Tensor) -> None:
     """Fill each query's row of `out` with the points within `reach`, nearest first, and then with `len(x)`."""
-    tasks, given = _prepared(clouds, out.shape[1], reach)
-    scan(tasks, 0, WORKER, given, out, None)
+    k, idle_lanes = out.shape[1], max(2 * lanes_of(clouds.x.dtype) // len(clouds.y), 1)
+    # A query takes the kernel k² / 6 ns, to keep its list sorted, and the reference 8 ns a point and 600 a result.
+    if k > _LONG_LIST and k * k * idle_lanes / 6 > 8 * int(clouds.x_bounds.diff().max()) + 600 * k:
+        return reference.nearest(clouds, reach, out)
+    tasks, given = _prepared(clouds, k, reach)
+    return scan(tasks, 0, WORKER, given, out, None)
 
 
-def within(clouds: Clouds, reach: float) -> Tensor:
-    """`(2, pairs)`, query by query: it, and a point within its `reach`. One pass counts them and another lists them."""
+def within(clouds: Clouds, reach: float, most: float) -> Tensor | None:
+    """The pairs within `reach`, or `None` if there are over `most`. One pass counts them, and another lists them."""
     (tasks, given), dtype = _prepared(clouds, 1, reach), index_dtype(max(len(clouds.x), len(clouds.y)))
     offsets, done = zeros((len(clouds.y) + 1,), clouds.x, torch.int64), 0
     while done < tasks:  # in growing parts, so that too many pairs are soon refused
         part = min(max(done, _QUICKLY_COUNTED // (QUERIES * len(clouds.x)), 8), tasks - done)
         scan(part, done, WORKER, given, None, Lists(offsets[1:], 0, empty((0,), offsets, dtype)))
         done, total = done + part, int(offsets.sum())
+        if total > most:
+            return None
         require_room(f"a list of at least {total:,} pairs", total * _PAIR_BYTES, offsets.device)
     fill_ranges(offsets.cumsum_(0), (pairs := empty((2, total), offsets, dtype))[0])
     scan(tasks, 0, WORKER, given, None, Lists(offsets, 1, pairs[1]))

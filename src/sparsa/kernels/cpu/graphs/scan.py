@@ -154,7 +154,13 @@ def _is_right_nearer(given: Given, lanes: _Lanes, node: int) -> bool:
 @helper
 def _search(given: Given, lanes: _Lanes, lists: Any, start: int, stop: int) -> None:
     """Offer the points `start:stop` that are in reach. Near boxes go first, so that the reach soon shrinks."""
-    boxes, width, nodes, spans, depth = given.boxes, size(given.tile), stack_zeros(64), stack_zeros(64), start < stop
+    boxes, width, nodes, spans, depth = (
+        given.boxes,
+        size(given.tile),
+        stack_zeros(64),
+        stack_zeros(64),
+        int(start < stop),
+    )
     node, last, span = boxes.leaves + start // boxes.each, boxes.leaves + (stop - 1) // boxes.each, boxes.each
     while node < last:
         node, last, span = node >> 1, last >> 1, 2 * span

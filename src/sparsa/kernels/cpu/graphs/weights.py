@@ -17,16 +17,17 @@ from torch import Tensor
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import through
-from sparsa.kernels.cpu.sampling.rows import Weights, weight_of
 from sparsa.kernels.memory import zeros
 
 _DEAD = -1.0  # in the place of a total: no weight is positive, or one is not allowed
 
 
 class Totals(NamedTuple):
-    """The weight of each slot, the running sum there, and an entry found at fault, or -1."""
+    """The entries' weights, `stride` apart; each slot's entry and running sum; and an entry found at fault, or -1."""
 
-    each: Weights
+    values: Any
+    stride: int
+    order: Any
     sums: Any
     fault: Any
 
@@ -37,7 +38,7 @@ def blank_totals(rows: Rows, values: Tensor, visits: int, fault: array.array) ->
         sums = zeros((rows.nnz,), values, torch.float64)
     else:
         sums = torch.frombuffer(mmap.mmap(-1, 8 * rows.nnz, access=mmap.ACCESS_COPY), dtype=torch.float64)
-    return Totals(Weights(values, values.stride(0), rows.order, None), sums, fault)
+    return Totals(values, values.stride(0), rows.order, sums, fault)
 
 
 @intrinsic
@@ -52,19 +53,19 @@ def _fence(typing: Any) -> Any:
 
 @helper
 def _sum_row(weights: Totals, start: int, end: int) -> None:
-    top, total = 0.0, 0.0
+    (values, stride, order, sums, fault), top, total = weights, 0.0, 0.0
     for slot in range(start, end):
-        weight = weight_of(weights.each, slot)
+        weight = values[through(order, slot) * stride]
         if not 0 <= weight < math.inf:
-            weights.fault[0], top = through(weights.each.order, slot), 0.0
+            fault[0], top = through(order, slot), 0.0
             break
         top = max(top, weight)
     for slot in range(start, end if top > 0 else start):
-        total += weight_of(weights.each, slot) / top  # so that the sum cannot overflow
+        total += values[through(order, slot) * stride] / top  # so that the sum cannot overflow
         if slot < end - 1:
-            weights.sums[slot] = total
+            sums[slot] = total
     _fence()
-    weights.sums[end - 1] = total if top > 0 else _DEAD
+    sums[end - 1] = total if top > 0 else _DEAD
 
 
 @helper

@@ -80,11 +80,12 @@ def nearest(clouds: Clouds, reach: float, out: Tensor) -> None:
         out[_named(clouds.y_ids, rows[kept]), ranks[kept]] = _named(clouds.x_ids, cols[order[kept]]).to(out.dtype)
 
 
-def within(clouds: Clouds, reach: float) -> Tensor:
-    """`(2, pairs)`, query by query: it, and a point within its `reach`."""
+def within(clouds: Clouds, reach: float, most: float) -> Tensor | None:
+    """`(2, pairs)`, query by query: it, and a point within its `reach`. `None` if there are over `most`."""
     parts, total, dtype = [], 0, index_dtype(max(len(clouds.x), len(clouds.y)))
     for (rows, cols), _ in _candidates(clouds, None, reach):
-        total += len(rows)
+        if (total := total + len(rows)) > most:
+            return None
         require_room(f"a list of at least {total:,} pairs", 4 * total * dtype.itemsize, rows.device)
         parts.append(torch.stack([_named(clouds.y_ids, rows), _named(clouds.x_ids, cols)]).to(dtype))
     pairs = torch.cat(parts, 1)
