@@ -117,7 +117,8 @@ def classification(matrix: scipy.sparse.csr_array, features: int, fanouts: list[
     return Task(x, A.indices.flip(0), (4 * kinds + around) % CLASSES, train, fanouts, hidden)
 
 
-def _epochs(device: str, ours: str, theirs: list[str]) -> Iterator[Contest]:
+def _epochs(device: str, ours: str, *theirs: tuple[str, int]) -> Iterator[Contest]:
+    """Our script, against each script and number of workers of theirs."""
     from benchmarks import sampled_training as scripts
 
     sizes = {"pubmed": (128, [10, 10], 64), "github": (128, [25, 10], 256), "power_law_2M": (100, [15, 10], 128)}
@@ -133,8 +134,7 @@ def _epochs(device: str, ours: str, theirs: list[str]) -> Iterator[Contest]:
         train = make(task, getattr(scripts, ours), 0, *own)
         peers = {
             f"PyG, {script}, {workers} workers": Elsewhere(make, task, getattr(scripts, script), workers)
-            for script in theirs
-            for workers in ((0, 1) if script == theirs[-1] != "plain" else (0,))  # a worker can hide only the sampling
+            for script, workers in theirs
         }
         label = f"{name}, {task.fanouts} × {task.hidden}"
         yield Contest(label, train, peers, comparable={"": accuracy}, tolerance=0.05)
@@ -142,14 +142,14 @@ def _epochs(device: str, ours: str, theirs: list[str]) -> Iterator[Contest]:
 
 @row("A sampled GraphSAGE epoch, one plain script, against PyG with pyg-lib", 3, covers="NeighborLoader")
 def plain_epochs(device: str) -> Iterator[Contest]:
-    return _epochs(device, "plain", ["plain"])
+    return _epochs(device, "plain", ("plain", 0))
 
 
 @row("A sampled GraphSAGE epoch, one script with trim_to_layer, against PyG with pyg-lib", 3)
 def trimmed_epochs(device: str) -> Iterator[Contest]:
-    return _epochs(device, "trimmed", ["trimmed"])
+    return _epochs(device, "trimmed", ("trimmed", 0), ("trimmed", 1))
 
 
 @row("A sampled GraphSAGE epoch, both sides trimmed by hand, against PyG with pyg-lib", 3)
 def tuned_epochs(device: str) -> Iterator[Contest]:
-    return _epochs(device, "bipartite", ["bipartite", "bipartite_csr"])
+    return _epochs(device, "bipartite", ("bipartite", 0), ("bipartite_csr", 0), ("bipartite_csr", 1))

@@ -116,6 +116,12 @@ def test_the_kinds_of_subgraph():
     assert batch(transform=lambda batch: batch.batch_size) == 2
 
 
+def test_a_trainer_can_build_it_again_with_another_sampler():
+    first = NeighborLoader(data := graph(), [2])
+    second = NeighborLoader(data, [2], dataset=first.dataset, collate_fn=first.collate_fn, sampler=[5, 3], batch_size=2)
+    assert [batch.input_id.tolist() for batch in second] == [[5, 3]]
+
+
 def test_weights_and_replacement():
     data = star()
     data.odds = torch.zeros(500).index_fill_(0, torch.tensor([5, 9]), 1)

@@ -161,6 +161,16 @@ def test_values_of_any_type_and_stride_come_along():
     assert torch.equal(samples[0].entries, samples[1].entries)
 
 
+@pytest.mark.full
+def test_a_sample_does_not_pay_for_the_graph():
+    A = sparsa.from_coo(torch.randint(2_000_000, (2, 1_000_000)), torch.ones(1).expand(1_000_000), (2_000_000,) * 2)
+    seeds = A.indices[0, :50].unique()
+    sample_neighbors(A, seeds, [1])
+    with torch.profiler.profile(profile_memory=True) as profile:
+        sample_neighbors(A, seeds, [5, -1], weighted=True), subgraph(A, seeds, 2)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < A.nnz
+
+
 def test_empty_graphs_and_no_seeds(kernels):
     for size, seeds in ((0, []), (3, []), (3, [2])):
         A = sparsa.from_coo(torch.empty(2, 0).long(), shape=(size, size))

@@ -17,7 +17,7 @@ def load() -> Task:
 
 train = partial(accuracy_after, epochs=EPOCHS)
 SCRIPTS = {
-    OURS: partial(train, forward=trimmed, loader_class=sparsa.pyg.NeighborLoader, convert=sparsa.pyg.accelerate),
+    OURS: partial(train, forward=plain, loader_class=sparsa.pyg.NeighborLoader, convert=sparsa.pyg.accelerate),
     "PyG with pyg-lib": partial(train, forward=plain),
     "PyG with pyg-lib, trim_to_layer": partial(train, forward=trimmed),
 }

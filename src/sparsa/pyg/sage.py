@@ -51,7 +51,7 @@ class _Sage(torch.autograd.Function):
         out = empty((len(own), len(root)), own)
         out = torch.mm(own, root.T, out=out) if bias is None else torch.addmm(bias, own, root.T, out=out)
         out[: len(gathered)].addmm_(gathered, weight.T)
-        ctx.view = pattern.view
+        ctx.axes, ctx.grid = pattern.axes, pattern.grid  # the coordinates are freed with the other saved tensors
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(pattern.raw_coords, counts, gathered, own, weight, root)
         return out, gathered
@@ -66,7 +66,8 @@ class _Sage(torch.autograd.Function):
         if needs_sources:
             spread = received @ weight if of_gathered is None else torch.addmm(of_gathered, received, weight)
             spread = spread if counts is None else spread.div_(counts[: len(spread)])
-            A = wrap(object.__new__(Pattern).hold(coords, *ctx.view, False), own.new_ones(coords.shape[1]))
+            pattern = object.__new__(Pattern).hold(coords, ctx.axes, ctx.grid, None, False)
+            A = wrap(pattern, own.new_ones(pattern.nnz))
             of_sources = (A if len(spread) == len(gathered) else A[: len(spread)]).T @ spread
             if not ctx.is_bipartite:
                 of_sources[: len(grad)].addmm_(grad, root)

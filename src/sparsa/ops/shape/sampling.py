@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sparsa.arguments import as_dim, as_integers
+from sparsa.arguments import as_count, as_dim
 from sparsa.entries import wrap
-from sparsa.kernels.plans import plans_of, take
+from sparsa.kernels.plans import take
 from sparsa.kernels.randomness import draw_seed
 from sparsa.kernels.sampling import Draw
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.mapping import Axis, shifted_dim
 from sparsa.ops.operation import operation
-from sparsa.ops.structure import by_position, is_modest, occupied, selected
+from sparsa.ops.shape.largest import lines
+from sparsa.ops.structure import selected
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather
 from sparsa.primitives.indices import IndexMap, sorted_columns
@@ -28,10 +29,7 @@ if TYPE_CHECKING:
 
 @structural
 def _choose(pattern: Pattern, k: int, dim: int, how: Draw) -> tuple[Pattern, IndexMap]:
-    others = [other for other in range(pattern.sparse_dim) if other != dim]
-    lines = by_position(pattern, others)
-    coords, key = lines if is_modest(lines.key[-1], pattern.nnz) else occupied(pattern, others)[1]
-    rows = plans_of(coords).groups(key)
+    rows = lines(pattern, dim)
     how = how if how.weights is None else how._replace(weights=as_weights(how.weights, rows))
     distinct, _, ranks = sorted_columns(drawn_entries(rows, k, how)[None], [pattern.nnz])
     return selected(pattern, distinct[0] if ranks is None else take(distinct[0], ranks), in_order=not how.replace)
@@ -67,9 +65,7 @@ def sample(
         >>> sparsa.from_dense(torch.ones(3, 3).tril()).sample(2, dim=1).sum(1)
         tensor([1., 2., 2.])
     """
-    (k,), dim = as_integers([k], "k"), as_dim(dim, A.ndim)
-    if k < 0:
-        raise ValueError(f"k must be at least 0, not {k}")
+    k, dim = as_count(k, "k"), as_dim(dim, A.ndim)
     if dim >= A.sparse_dim:
         raise ValueError(f"sample needs a sparse dimension, but {dim} is dense: make it sparse with with_dense_dim")
     A = unblocked(A)
