@@ -258,6 +258,12 @@ def test_units_do_not_make_a_matrix_singular(method):
     assert_close(solve(A * scales, b) * scales, torch.linalg.solve(dense(A), b))
 
 
+@pytest.mark.parametrize("method", DIRECT)
+def test_a_small_system_is_judged_alike_among_many(method):
+    A = sparsa.block_diag([matrix([[1, 1], [1, 1 + 2**-18]]), sparsa.eye(5000)])
+    assert_close(solve(A, A @ torch.ones(5002), method=method), torch.ones(5002))
+
+
 def test_garbage_with_a_small_backward_error_is_refused():
     growing = sparsa.diags([-3.3, 1.1], [-1, 0], (60, 60)).double()  # every pivot is sound, and the inverse is 3⁶⁰
     b = torch.randn(60, dtype=F64)
@@ -318,6 +324,7 @@ def test_bad_arguments():
         (ValueError, "method", lambda: factor(A, method="cg")),
         (ValueError, "rtol", lambda: solve(A, b, rtol=torch.nan)),
         (ValueError, "maxiter", lambda: solve(A, b, maxiter=1.5)),
+        (ValueError, "preconditioner", lambda: solve(A, b, preconditioner="ilu")),
         (ValueError, "x0", lambda: solve(A, b, x0=b[:2])),
         (TypeError, "floating-point", lambda: solve(A.long(), b.long())),
         (TypeError, "SparseTensor", lambda: solve(torch.eye(3), b)),
@@ -330,11 +337,12 @@ def test_bad_arguments():
 def test_fill_that_cannot_fit_is_refused_from_the_plan(monkeypatch):
     G = sparsa.random((3000, 3000), nnz=9000, dtype=F64)
     A = G + G.T + 99 * sparsa.eye(3000)
-    with monkeypatch.context() as patched, pytest.raises(sparsa.ResultTooLargeError, match="a factor of"):
-        patched.setattr("sparsa.kernels.memory._HOST_BYTES", 1 << 20)
-        factor(A)
+    for method in DIRECT:
+        with monkeypatch.context() as patched, pytest.raises(sparsa.ResultTooLargeError, match=r"factors? of"):
+            patched.setattr("sparsa.kernels.memory._HOST_BYTES", 1 << 20)
+            factor(A, method=method)
     b = torch.randn(3000, dtype=F64)
-    assert_close(A @ solve(A, b), b)
+    assert_close(A @ factor(A).solve(b), b)
 
 
 @pytest.mark.parametrize("skew", [0, 0.1])
@@ -347,6 +355,13 @@ def test_auto_iterates_past_its_count_and_factors_if_that_fails(skew, monkeypatc
         monkeypatch.setattr(automatic, "OPERATIONS", most)
         assert_close(A @ solve(A, b, maxiter=maxiter), b)
         assert len(used) == count
+
+
+def test_auto_does_not_order_a_wide_graph_that_cg_solves(monkeypatch):
+    G, b = sparsa.random((5000, 5000), nnz=15000, dtype=F64), torch.randn(5000, dtype=F64)
+    A = G + G.T + 99 * sparsa.eye(5000)
+    monkeypatch.setattr(automatic, "operation_count", None)
+    assert_close(A @ solve(A, b), b)
 
 
 def test_the_same_bits_at_any_thread_count(threads):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from sparsa.linalg.direct import SquareFactors
 from sparsa.linalg.iterative import bicgstab, cg
 from sparsa.linalg.lu import LUFactors
 from sparsa.linalg.systems import Options, Solver, Systems
-from sparsa.primitives.factoring import Traits
+from sparsa.primitives.factoring import Traits, separator_size
 
 # A matrix is factored if that takes no more than `OPERATIONS`, and the time of √n steps of CG besides. So a plane grid
 # of any size is, while a cube is only up to 24³.
@@ -32,42 +33,50 @@ def direct(systems: Systems, rtol: float | None = None, traits: Traits | None = 
     return LUFactors(systems, rtol)
 
 
-def _steps_to_try(systems: Systems, traits: Traits) -> int:
-    """How long to iterate before factoring after all; 0 to factor at once."""
+def _tries(systems: Systems, traits: Traits) -> Iterator[int]:
+    """The steps that each try at iterating may take, before the matrices are factored after all."""
     if traits.zero_diagonal is not None:  # Jacobi has nothing to work with
-        return 0
+        return
     root = math.isqrt(systems.size)
     most = max(1000, 20 * root)  # a plane grid takes about 4 √n
     if not systems.values.is_cpu:
-        return most
+        yield most
+        return
     step = STEP_OPERATIONS * systems.pattern.nnz // systems.items
     limit = OPERATIONS + root * step
-    if systems.size**3 // 3 <= limit or (operations := operation_count(systems)) <= limit:
-        return 0
-    return min(2 * operations // step, most)  # so that a failure costs about two factorizations
+    if systems.size**3 // 3 <= limit:
+        return
+    # Counting the operations takes an ordering, which on a graph with large separators outlasts many a whole solve.
+    if _may_be_definite(traits) and 4 * separator_size(systems.structure) ** 3 > limit:
+        yield max(200, root)
+    if (operations := operation_count(systems)) > limit:
+        yield min(2 * operations // step, most)  # so that a failure costs about two factorizations
 
 
 class _IterativeThenDirect:
+    """Keeps to the first solver that works, through the solves of the gradient too."""
+
     def __init__(self, systems: Systems, options: Options, traits: Traits) -> None:
-        self._systems, self._options, self._traits = systems, options, traits
-        self._iterative: Solver | None = None
-        self._direct: Solver | None = None
+        self._systems, self._options, self._traits, self._tries = systems, options, traits, _tries(systems, traits)
+        self._advance()
+
+    def _advance(self) -> None:
+        systems, options, steps = self._systems, self._options, next(self._tries, None)
+        self._solver: Solver
+        if steps is None:
+            self._solver = direct(systems, options.rtol, self._traits)
+        else:
+            method = cg if _may_be_definite(self._traits) else bicgstab
+            self._solver = method(systems, options._replace(maxiter=steps) if options.maxiter is None else options)
 
     def solve(self, b: Tensor, adjoint: bool = False, x0: Tensor | None = None) -> Tensor:
-        if self._direct is None:
+        while not isinstance(self._solver, SquareFactors):
             with contextlib.suppress(torch.linalg.LinAlgError):
-                method = cg if _may_be_definite(self._traits) else bicgstab
-                self._iterative = self._iterative or method(self._systems, self._options)
-                return self._iterative.solve(b, adjoint, x0)
-            self._direct = direct(self._systems, self._options.rtol, self._traits)
-        return self._direct.solve(b, adjoint)
+                return self._solver.solve(b, adjoint, x0)
+            self._advance()
+        return self._solver.solve(b, adjoint)
 
 
 def auto(systems: Systems, options: Options) -> Solver:
     """The method."""
-    traits = systems.traits()
-    if not (steps := _steps_to_try(systems, traits)):
-        return direct(systems, options.rtol, traits)
-    return _IterativeThenDirect(
-        systems, options._replace(maxiter=steps) if options.maxiter is None else options, traits
-    )
+    return _IterativeThenDirect(systems, options, systems.traits())

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparsa.linalg.direct import SquareFactors, negligible
+from sparsa.linalg.direct import SquareFactors
 from sparsa.linalg.systems import Options, Systems
 from sparsa.primitives.factoring import Cholesky, tree_of
 
@@ -14,7 +14,7 @@ class CholeskyFactors(SquareFactors):
 
     def __init__(self, systems: Systems, rtol: float | None = None) -> None:
         super().__init__(systems, rtol)
-        self._factors = Cholesky(self.systems.structure, self.systems.values, negligible(systems))
+        self._factors = Cholesky(self.systems.structure, self.systems.values, self.eps)
         pivots, order = self._factors.pivots, self._factors.order
         if pivots.min().item() <= 0:
             self.systems.require_finite()

@@ -1,6 +1,5 @@
 """What the direct methods share: they work on the host in double precision, and no result of theirs goes unchecked."""
 
-import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -13,14 +12,7 @@ from sparsa.primitives.factoring import relative_residuals
 # ‖r‖/‖b‖ past which a solution is refused. Rounding the exact one leaves up to eps times the condition number: 1e-3
 # for a Poisson problem on 300² points in float32, and 1e-2 on 1000². A singular system leaves about 1.
 RESIDUAL_BOUNDS = {torch.float32: 5e-2, torch.float64: 1e-4}
-_EPS = torch.finfo(torch.float64).eps
 _REFINEMENTS = 3
-
-
-def negligible(systems: Systems) -> float:
-    """The scaled pivot that rounding alone could leave: in the factorization, or in the values as they were given."""
-    size = max(systems.size, 16)
-    return max(size * _EPS, math.sqrt(size) * torch.finfo(systems.values.dtype).eps)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -32,6 +24,7 @@ class Factors(ABC):
 
     Attributes:
         systems: The matrices, on the host in double precision.
+        eps: The precision in which they were given.
         rtol: The bound on `‖r‖/‖b‖`, if not that of the dtype.
     """
 
@@ -40,7 +33,7 @@ class Factors(ABC):
 
     def __init__(self, systems: Systems, rtol: float | None) -> None:
         pattern, values = systems.on_host()
-        self.systems, self.rtol = Systems(pattern, _widened(values)), rtol
+        self.systems, self.eps, self.rtol = Systems(pattern, _widened(values)), torch.finfo(values.dtype).eps, rtol
         if pattern.nnz < systems.items * systems.size:  # found before anything of that size is allocated
             known = min(systems.items, pattern.nnz + 1)
             counts = torch.bincount(self.systems.entry_items().clamp(max=known), minlength=known)

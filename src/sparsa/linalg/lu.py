@@ -10,13 +10,15 @@ from scipy.sparse.linalg import SuperLU, splu
 from torch import Tensor
 
 from sparsa.errors import ResultTooLargeError
-from sparsa.linalg.direct import SquareFactors, negligible
+from sparsa.kernels.memory import require_room
+from sparsa.linalg.direct import SquareFactors
 from sparsa.linalg.systems import Options, Systems
 from sparsa.primitives.factoring import (
     Columns,
     Structure,
     by_columns,
     equilibrated,
+    negligible,
     require_superlu_size,
     tree_of,
     unmatched_row,
@@ -40,7 +42,10 @@ def _lay_out(structure: Structure) -> _Layout:
     if not structure.missing_diagonal and 2 * structure.unmatched <= structure.nnz - structure.size:
         ordering = "MMD_AT_PLUS_A"
         if structure.copies * structure.size > _KEPT_ORDER:
-            order, ordering = tree_of(structure, reorders=True).order, "NATURAL"
+            tree = tree_of(structure, reorders=True)
+            order, ordering, fill = tree.order, "NATURAL", structure.copies * tree.fill
+            what = f'a pair of factors of {fill:,} entries, which method="gmres" does without,'
+            require_room(what, 2 * fill * 12, order.device)  # a value and an index for each
     lacking = unmatched_row(structure) if structure.missing_diagonal else None
     return _Layout(by_columns(structure, order), ordering, lacking)
 
@@ -68,11 +73,16 @@ def _superlu(matrix: scipy.sparse.csc_array, ordering: str = "COLAMD") -> SuperL
     try:
         return splu(matrix, ordering, threshold, relax=1, panel_size=2, options=options)
     except (MemoryError, RuntimeError) as error:
-        if "singular" in str(error):
+        if isinstance(error, RuntimeError) and "alloc" not in str(error).lower():
             return None
         raise ResultTooLargeError(
             f"out of memory: SuperLU has no room for the factors of {matrix.shape[0]:,} rows; use an iterative method"
         ) from error
+
+
+def _pivots_of(factors: SuperLU) -> np.ndarray:
+    """That of each column."""
+    return factors.U.diagonal()[factors.perm_c]
 
 
 class LUFactors(SquareFactors):
@@ -82,19 +92,19 @@ class LUFactors(SquareFactors):
 
     def __init__(self, systems: Systems, rtol: float | None = None) -> None:
         super().__init__(systems, rtol)
-        values, least = self.systems.values, negligible(systems)
+        values = self.systems.values
         require_superlu_size(len(values))
         columns, ordering, lacking = self.systems.structure.kept(_lay_out)
         if lacking is not None:  # SuperLU may crash on such a matrix
             raise systems.error(lacking // systems.size, "is singular whatever its stored values are")
         self._order = columns.order.numpy()
-        if self._factor(columns, values.new_ones(columns.size, dtype=torch.float64), ordering, least) is None:
+        if self._factor(columns, values.new_ones(columns.size, dtype=torch.float64), ordering) is None:
             return
         # Scaling by the largest entries is quick, but it can leave a sound matrix looking singular.
-        if (item := self._factor(columns, _balancing(columns, values), "COLAMD", least)) is not None:
+        if (item := self._factor(columns, _balancing(columns, values), "COLAMD")) is not None:
             raise systems.error(item, f"is singular to the precision of {systems.values.dtype}: a pivot is negligible")
 
-    def _factor(self, columns: Columns, col_scales: Tensor, ordering: str, least: float) -> int | None:
+    def _factor(self, columns: Columns, col_scales: Tensor, ordering: str) -> int | None:
         """Scale and factor. Gives an item with a negligible pivot, if there is one."""
         scaled, weak, is_finite = equilibrated(columns, self.systems.values, col_scales, _DIAGONAL_PIVOT)
         if not is_finite:
@@ -102,9 +112,17 @@ class LUFactors(SquareFactors):
         self._scales, matrix = (scaled.rows.numpy(), scaled.cols.numpy()), _as_scipy(columns, scaled.data.numpy())
         if (factors := _superlu(matrix, ordering if 100 * weak < columns.size else "COLAMD")) is None:
             return self._exactly_singular_item(matrix)
-        self._factors, self._pivots = factors, factors.U.diagonal()[factors.perm_c]
-        failed = self._order[~(np.abs(self._pivots) > least)]
+        self._factors, self._pivots = factors, _pivots_of(factors)
+        failed = self._order[self._negligible_pivots(matrix, self._pivots)]
         return int(failed.min()) // self.systems.size if len(failed) else None
+
+    def _negligible_pivots(self, matrix: scipy.sparse.csc_array, pivots: np.ndarray) -> np.ndarray:
+        """A pivot depends at most on the unknowns that are connected to its own."""
+        found = ~(np.abs(pivots) > negligible(self.systems.size, self.eps))
+        if found.any():
+            labels = csgraph.connected_components(matrix != 0, directed=False)[1]
+            found = ~(np.abs(pivots) > negligible(np.bincount(labels)[labels], self.eps))
+        return found
 
     def _exactly_singular_item(self, matrix: scipy.sparse.csc_array) -> int:
         """SuperLU does not say where it stopped, so halve the batch."""
@@ -112,8 +130,8 @@ class LUFactors(SquareFactors):
         while high - low > 1:
             middle = (low + high) // 2
             chosen = np.flatnonzero((low <= items) & (items < middle))
-            factors = _superlu(matrix[chosen][:, chosen].sorted_indices())
-            is_sound = factors is not None and np.abs(factors.U.diagonal()).min() > negligible(self.systems)
+            factors = _superlu(part := matrix[chosen][:, chosen].sorted_indices())
+            is_sound = factors is not None and not self._negligible_pivots(part, _pivots_of(factors)).any()
             low, high = (middle, high) if is_sound else (low, middle)
         return low
 

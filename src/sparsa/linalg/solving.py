@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsa.entries import Sharded
 from sparsa.kernels.memory import as_dtype
 from sparsa.linalg.gradient import Inverse
+from sparsa.linalg.krylov.operators import is_jacobi
 from sparsa.linalg.methods import METHODS
 from sparsa.linalg.shapes import Columns, as_systems, check_square, dense_operand, map_solve, working_dtype
 from sparsa.linalg.systems import Options, Solver, Systems
@@ -27,6 +28,7 @@ def checked_options(rtol: float | None, maxiter: int | None, preconditioner: obj
         raise ValueError(f"rtol must be a positive number or None, not {rtol!r}")
     if maxiter is not None and not (isinstance(maxiter, numbers.Integral) and maxiter >= 0):
         raise ValueError(f"maxiter must be a whole number, at least 0, or None, not {maxiter!r}")
+    is_jacobi(preconditioner)  # refused whichever method is chosen
     return Options(None if rtol is None else float(rtol), None if maxiter is None else int(maxiter), preconditioner)
 
 

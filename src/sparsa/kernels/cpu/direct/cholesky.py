@@ -43,17 +43,18 @@ def _parts(structure: Structure, in_lanes: bool, is_shared: bool) -> Parts:
 
 
 class Cholesky:
-    """The factors of Hermitian matrices, in double precision.
+    """The factors of Hermitian matrices in double precision, whose values were given to a precision of `eps`.
 
     Attributes:
         pivots: `(copies, size)` in the order of elimination: 0 for a negligible one, and -1 for one below that.
         order: The unknown of each.
     """
 
-    def __init__(self, structure: Structure, values: Tensor, threshold: float, may_use_lanes: bool = True) -> None:
-        self.structure, self.values, self.threshold = structure, values, threshold
+    def __init__(self, structure: Structure, values: Tensor, eps: float, may_use_lanes: bool = True) -> None:
+        self.structure, self.values, self.eps = structure, values, eps
         (whole, self.slots), copies, tree = structure.symmetrised(), structure.copies, tree_of(structure)
-        require_room(f"a factor of {copies * tree.fill:,} entries", copies * tree.fill * values.itemsize, values.device)
+        what = f'a factor of {copies * tree.fill:,} entries, which method="cg" does without,'
+        require_room(what, copies * tree.fill * values.itemsize, values.device)
         values = values.view(copies, structure.nnz)
         if self.slots is not None:
             values = values.new_zeros(copies, whole.nnz).index_copy_(1, self.slots, values)
@@ -62,9 +63,9 @@ class Cholesky:
         self.plan, schedule = whole.kept(_plans, self.in_lanes)
         self._parts_of = partial(whole.kept, _parts, self.in_lanes)
         if self.in_lanes:
-            numbers = factorize_in_lanes(self.plan, values, threshold)
+            numbers = factorize_in_lanes(self.plan, values, eps)
         else:
-            numbers = factorize(self.plan, schedule, values, threshold)
+            numbers = factorize(self.plan, schedule, values, eps)
         self.factor, self.pivots, self.order = numbers.factor, numbers.pivots, tree.order
 
     def substitute(self, b: Tensor) -> Tensor:
@@ -74,6 +75,6 @@ class Cholesky:
     def inverse_entries(self) -> Tensor:
         """`A⁻¹` at the entries of `A`."""
         if self.in_lanes:
-            return Cholesky(self.structure, self.values, self.threshold, may_use_lanes=False).inverse_entries()
+            return Cholesky(self.structure, self.values, self.eps, may_use_lanes=False).inverse_entries()
         entries = inverse_entries(self.plan, self.factor)
         return (entries if self.slots is None else entries[:, self.slots]).flatten()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.direct.panels import WIDEST, panel_of, run_end
-from sparsa.kernels.cpu.direct.supernodal import Numbers, Symbolic, judged
+from sparsa.kernels.cpu.direct.supernodal import Numbers, Symbolic, judged, negligible
 from sparsa.kernels.cpu.runtime import WORKER, Kernel
 from sparsa.kernels.cpu.simd import Tile, fma, load, size, splat, store
 from sparsa.kernels.cpu.threads import thread_count
@@ -109,8 +109,9 @@ def _factorize(group: int, plan: Symbolic, copies: int, numbers: Numbers, scratc
             column = own + lanes * col * height
             if col:
                 _update(column, _Source(own, height, col, rows, pivots + lanes * first), col, positions, weights, one)
+            threshold = negligible(plan.tree.extent[first + col], numbers.eps)
             for lane in range(used):
-                least = numbers.threshold * abs(pivots[lanes * (first + col) + lane])
+                least = threshold * abs(pivots[lanes * (first + col) + lane])
                 verdicts[lane * A.size + first + col] = judged(column[lanes * col + lane], least)
             _put(pivots, first + col, _get(column, col, one))
             reciprocal = splat(1.0, one) / _get(column, col, one)
@@ -119,12 +120,12 @@ def _factorize(group: int, plan: Symbolic, copies: int, numbers: Numbers, scratc
                 _put(column, row, _get(column, row, one) * reciprocal)
 
 
-def factorize_in_lanes(plan: Symbolic, values: Tensor, threshold: float) -> Numbers:
+def factorize_in_lanes(plan: Symbolic, values: Tensor, eps: float) -> Numbers:
     """As `factorize`, but the factor is `(groups, storage, LANES)`."""
     copies, unknowns = values.shape[0], plan.entries.size
     groups = -(-copies // LANES)
     factor, threads = empty((groups, plan.panels.storage, LANES), values), thread_count(groups)
-    numbers = Numbers(values, factor, empty((copies, unknowns), values), threshold)
+    numbers = Numbers(values, factor, empty((copies, unknowns), values), eps)
     memory = empty((threads, unknowns + WIDEST, LANES), values), empty((threads, unknowns), plan.tree.order)
     _factorize(groups, plan, copies, numbers, _Scratch(WORKER, *memory), whole(torch.float64, LANES))  # type: ignore[arg-type]
     return numbers

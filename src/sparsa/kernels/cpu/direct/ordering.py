@@ -56,7 +56,18 @@ def _widest_level(task: int, A: Entries, queue: Tensor, seen: Tensor, facts: Ten
                         queue[tail], seen[A.cols[entry]] = A.cols[entry], 1
                         tail += 1
             head = end
-    facts[0] = max(widest + hubs, degree)
+    facts[0], facts[1] = widest + hubs, degree
+
+
+def _widths(structure: Structure) -> tuple[int, int]:
+    A, facts = structure.entries, words(2)
+    _widest_level(1, A, empty((A.size,), A.cols), empty((A.size,), A.cols, torch.bool), facts)
+    return facts[0], facts[1]
+
+
+def separator_size(structure: Structure) -> int:
+    """A guess at how many unknowns it takes to cut the graph in two, in one pass. It is far too high for a tree."""
+    return structure.symmetrised()[0].kept(_widths)[0]
 
 
 def require_superlu_size(count: int) -> None:
@@ -88,13 +99,12 @@ def _approximate_ranks(indptr: np.ndarray, cols: np.ndarray) -> np.ndarray:
 
 def minimum_degree(structure: Structure) -> Tensor:
     """The unknowns of a symmetric structure, in the order in which to eliminate them."""
-    A, size, widest = structure.entries, structure.size, words(1)
+    A, size = structure.entries, structure.size
     require_superlu_size(2 * A.nnz + size)
     indptr, cols = empty((size + 1,), A.cols, torch.int32), empty((A.nnz // 2 + size,), A.cols, torch.int32)
     _upper_triangle(1, A, indptr, cols)
     triangle = indptr.numpy(), cols.numpy()[: int(indptr[-1])]
-    _widest_level(1, A, empty((size,), A.cols), empty((size,), A.cols, torch.bool), widest)
-    if widest[0] ** 2 > _WIDE * A.nnz:
+    if max(structure.kept(_widths)) ** 2 > _WIDE * A.nnz:
         order = np.argsort(_approximate_ranks(*triangle))
     else:
         order = np.empty(size, np.int64)

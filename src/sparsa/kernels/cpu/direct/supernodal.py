@@ -3,8 +3,9 @@
 `L` has a unit diagonal, in whose place the factor holds `1 / D`. What lies above it in a panel means nothing.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ from sparsa.kernels.cpu.simd import add_outer, load, size, store
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.memory import empty
 
+Count = TypeVar("Count", float, np.ndarray)
 _RUN = 240  # rows of a panel that are worked on together, and stay in the second cache
 
 
@@ -45,7 +47,7 @@ class Numbers(NamedTuple):
     values: Tensor
     factor: Tensor
     pivots: Tensor
-    threshold: float
+    eps: float  # of the type in which the values were given
 
 
 class _Scratch(NamedTuple):
@@ -53,6 +55,16 @@ class _Scratch(NamedTuple):
     numbers: Tensor
     places: Tensor
     positions: Tensor
+
+
+@helper
+def negligible(unknowns: Count, eps: float) -> Count:
+    """The scaled pivot that rounding could leave, if it depends on so many unknowns.
+
+    The factorization's own errors may add up, and small pivots on the way enlarge them. Those in the values as they
+    were given add at random.
+    """
+    return (unknowns + 1024) * 2.0**-52 + (unknowns + 16) ** 0.5 * eps
 
 
 @helper
@@ -101,7 +113,7 @@ def _assemble(plan: Symbolic, own: Numbers, panel: int, run: tuple, positions: T
             if max(top, first + col) <= row <= bottom:
                 column[positions[row]] = own.values[entry].conjugate()
         if low == 0:
-            own.pivots[first + col] = own.threshold * abs(column[col].real)
+            own.pivots[first + col] = negligible(plan.tree.extent[first + col], own.eps) * abs(column[col].real)
 
 
 @helper
@@ -165,7 +177,7 @@ def _factorize(
         numbers.values + copy * plan.entries.nnz,
         numbers.factor + copy * panels.storage,
         numbers.pivots + copy * unknowns,
-        numbers.threshold,
+        numbers.eps,
     )
     product = product_memory(scratch.numbers + worker * PRODUCT_NUMBERS, scratch.places + worker * (WIDEST + _RUN))
     positions = scratch.positions + worker * unknowns
@@ -186,11 +198,11 @@ class _Stage(NamedTuple):
     length: int
 
 
-def factorize(plan: Symbolic, schedule: Schedule, values: Tensor, threshold: float) -> Numbers:
-    """Factor each row of `values`. A pivot is negligible up to `threshold` times its diagonal entry."""
+def factorize(plan: Symbolic, schedule: Schedule, values: Tensor, eps: float) -> Numbers:
+    """Factor each row of `values`."""
     copies, unknowns, threads = values.shape[0], plan.entries.size, thread_count(1 << 30)
     factor, pivots = empty((copies, plan.panels.storage), values), empty((copies, unknowns), values, torch.float64)
-    numbers, tiles = Numbers(values, factor, pivots, threshold), tiles_of(values.dtype)
+    numbers, tiles = Numbers(values, factor, pivots, eps), tiles_of(values.dtype)
     scratch = _Scratch(
         WORKER,  # type: ignore[arg-type]
         empty((threads, PRODUCT_NUMBERS), values),

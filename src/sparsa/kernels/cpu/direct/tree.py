@@ -19,6 +19,7 @@ class Tree(NamedTuple):
         order: The unknown that each column eliminates.
         rank: The inverse of `order`.
         parent: The first row below the diagonal of each column, or -1.
+        extent: The columns in the subtree of each.
         counts: The entries in each column, with the diagonal.
         fill: Their sum.
         operations: The sum of their squares.
@@ -27,6 +28,7 @@ class Tree(NamedTuple):
     order: Tensor
     rank: Tensor
     parent: Tensor
+    extent: Tensor
     counts: Tensor
     fill: int
     operations: int
@@ -99,7 +101,7 @@ def _analyse(task: int, A: Entries, given: Tensor, tree: Tree, scratch: Tensor, 
     for col in range(size):
         new = place[col]
         tree.order[new], tree.rank[given[col]], first[new] = given[col], new, new + 1 - extent[col]
-        tree.parent[new] = place[parent[col]] if parent[col] >= 0 else -1
+        tree.parent[new], tree.extent[new] = place[parent[col]] if parent[col] >= 0 else -1, extent[col]
     _count_columns(A, tree, first, parent, extent)
     fill, operations = 0, 0.0
     for col in range(size):
@@ -111,7 +113,7 @@ def elimination_tree(structure: Structure, reorders: bool) -> Tree:
     """The tree in the order of minimum degree, or in the given one."""
     A, facts = structure.entries, words(2)
     given = minimum_degree(structure) if reorders else torch.arange(A.size, dtype=A.cols.dtype, device="cpu")
-    order, rank, parent, counts = empty((4, A.size), given).unbind()
-    tree = Tree(order, rank, parent, counts, 0, 0)
+    order, rank, parent, extent, counts = empty((5, A.size), given).unbind()
+    tree = Tree(order, rank, parent, extent, counts, 0, 0)
     _analyse(1, A, given, tree, empty((4, A.size), given), facts)
     return tree._replace(fill=facts[0], operations=facts[1])
