@@ -76,6 +76,7 @@ def test_normalize_keeps_the_order_and_memory_follows_the_entries():
     A = sparsa.from_coo([[10**12, 5, 10**12], [5, 10**12, 7]], [1, 4, 3], (2**62, 2**62))
     assert normalize(A).pattern is A.pattern and normalize(A).values.tolist() == [0.25, 1, 0]
     assert normalize(A[:, :9], "rw").values.tolist() == [0.25, 0.75]
+    assert normalize(A.cleared()).nnz == 0
     with pytest.raises(sparsa.ResultTooLargeError):
         normalize(A, self_loops=True)
 

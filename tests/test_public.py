@@ -55,7 +55,7 @@ def test_code_samples_run(page, tmp_path, monkeypatch):
 def _public():
     import sparsa.pyg
 
-    for module in (sparsa, sparsa.matching, sparsa.nn, sparsa.pyg, sparsa.testing):
+    for module in (sparsa, sparsa.graph, sparsa.matching, sparsa.nn, sparsa.pyg, sparsa.testing):
         names = getattr(module, "__all__", ["assert_close"])
         yield from (getattr(module, name) for name in names if callable(getattr(module, name)))
     yield from (member for name in (*METHODS, "__getitem__") if callable(member := getattr(sparsa.SparseTensor, name)))

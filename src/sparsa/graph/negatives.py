@@ -37,8 +37,8 @@ def _stored(plans: Plans, axes: tuple[int, ...], shape: tuple[int, ...]) -> Tens
 
 def _free_before(plans: Plans, axes: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
     """How many free positions come before each stored one, in row-major order."""
-    positions = linear_ids(_stored(plans, axes, shape), shape).long()
-    return positions.sub_(torch.arange(len(positions), device=positions.device))
+    positions = linear_ids(_stored(plans, axes, shape), shape)
+    return positions - torch.arange(len(positions), device=positions.device)
 
 
 class _ByRow(NamedTuple):

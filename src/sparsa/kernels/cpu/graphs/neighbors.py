@@ -20,7 +20,7 @@ from sparsa.kernels.reference.graphs import neighbors as reference
 
 LEAST_POINTS, LEAST_QUERIES = 2048, 512  # in a cloud, for a tree to pay
 _EXACT_IDS = 1 << 24  # the numbers of points travel in floating-point lanes, and float32 holds so many
-_LONG_LIST = 256
+_LONG_LIST = 256  # neighbours; for fewer, the kernel is always the quicker
 _PAIR_BYTES = 16  # with its distance
 _QUICKLY_COUNTED = 1 << 30  # pairs
 

@@ -34,7 +34,7 @@ class Given(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Where each query's points start in `out`. Unless it `is_filled`, their counts are put in the place of that."""
+    """A pass that `is_filled` writes each query's points to `out` from its start on. Any other counts into `starts`."""
 
     starts: Any
     is_filled: int
@@ -154,13 +154,8 @@ def _is_right_nearer(given: Given, lanes: _Lanes, node: int) -> bool:
 @helper
 def _search(given: Given, lanes: _Lanes, lists: Any, start: int, stop: int) -> None:
     """Offer the points `start:stop` that are in reach. Near boxes go first, so that the reach soon shrinks."""
-    boxes, width, nodes, spans, depth = (
-        given.boxes,
-        size(given.tile),
-        stack_zeros(64),
-        stack_zeros(64),
-        int(start < stop),
-    )
+    boxes, zero, width = given.boxes, given.tile, size(given.tile)
+    nodes, spans, depth = stack_zeros(64), stack_zeros(64), int(start < stop)  # a node has `span` points under it
     node, last, span = boxes.leaves + start // boxes.each, boxes.leaves + (stop - 1) // boxes.each, boxes.each
     while node < last:
         node, last, span = node >> 1, last >> 1, 2 * span
@@ -169,12 +164,10 @@ def _search(given: Given, lanes: _Lanes, lists: Any, start: int, stop: int) -> N
         depth -= 1
         node, span = nodes[depth], spans[depth]
         first = node * span - boxes.leaves * boxes.each
-        worst = load(lanes.squares, (given.k - 1) * width, given.tile, width)
-        if (
-            first >= stop
-            or first + span <= start
-            or not bits_below(to_box(boxes, node, lanes.queries, given.tile), worst)
-        ):
+        if first >= stop or first + span <= start:
+            continue
+        worst = load(lanes.squares, (given.k - 1) * width, zero, width)
+        if not bits_below(to_box(boxes, node, lanes.queries, zero), worst):
             continue
         if span == boxes.each:
             _scan_leaf(given, lanes, lists, max(first, start), min(first + span, stop))
