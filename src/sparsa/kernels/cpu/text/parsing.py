@@ -116,7 +116,7 @@ def _real(text: Any, at: int, tens: Powers) -> tuple[int | int64, int]:
         number, left_out = _first_digits(text, start, at)
     if text[at] | _LOWER_CASE == _E or text[at] | _LOWER_CASE == _D:
         written, at = _integer(text, at + 1, tens)
-        exponent += written
+        exponent += int(written)
     bits = _nearest(number, exponent + left_out, tens)
     if left_out and bits != _nearest(number + uint64(1), exponent + left_out, tens):
         bits = _DECLINED
