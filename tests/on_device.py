@@ -1,5 +1,7 @@
 """The operation table on a GPU, or else on the stand-in. `test_gpu.py` runs this file in a process of its own."""
 
+import contextlib
+
 import pytest
 import torch
 from support import Kind, dense, make
@@ -190,20 +192,35 @@ def _chain(n):
     return sparsa.diags([-1.0, 2.01, -1.0], [-1, 0, 1], (n, n)).double()
 
 
-@pytest.mark.parametrize(("method", "most_waits"), [("cg", 60), ("minres", 60), ("bicgstab", 60), ("gmres", 250)])
-def test_an_iterative_solve_seldom_waits(method, most_waits):
-    A, b = _chain(300), _on_device(300, 2)
-    moved = A.to(DEVICE)
-    sparsa.linalg.solve(moved, b, method=method, rtol=0.5)
-    with checks.waits(DEVICE) as found:
-        x = sparsa.linalg.solve(moved, b, method=method, rtol=1e-8)  # some 180 steps of CG
-    torch.testing.assert_close(A @ x.cpu(), b.cpu())
-    assert len(found) <= most_waits, "\n".join(found)
+@pytest.fixture
+def quick_products():
+    """Triton's interpreter is too slow for hundreds of products."""
+    with contextlib.nullcontext() if DEVICE.type == "cuda" else forced("reference"):
+        yield
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("size", [20, 400])
-def test_eigenvalues_and_matrix_functions(size):
+def test_cg_on_the_devices_own_product():
+    A, b = _chain(4), _on_device(4)
+    torch.testing.assert_close(A @ sparsa.linalg.solve(A.to(DEVICE), b, method="cg").cpu(), b.cpu())
+
+
+@pytest.mark.parametrize(
+    "method", ["cg", *(pytest.param(m, marks=pytest.mark.full) for m in ("minres", "bicgstab", "gmres"))]
+)
+def test_an_iterative_solve_seldom_waits(method, quick_products):
+    A, b = _chain(300).with_diagonal(2.1), _on_device(300, 2)
+    moved = A.to(DEVICE)
+    sparsa.linalg.solve(moved, b, method=method, rtol=0.5)
+    with checks.waits(DEVICE) as found:
+        x = sparsa.linalg.solve(moved, b, method=method, rtol=1e-8)  # some 60 steps of CG
+    torch.testing.assert_close(A @ x.cpu(), b.cpu())
+    assert len(found) <= (40 if method == "gmres" else 20), "\n".join(found)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [20, 220])
+def test_eigenvalues_and_matrix_functions(size, quick_products):
     A, results = _chain(size).with_diagonal(torch.arange(2.0, size + 2).double().sqrt() + 1), []
     for device in ("cpu", DEVICE):
         B, b = A.detach().to(device).requires_grad_(), torch.ones(size, dtype=A.dtype).to(device)
