@@ -178,6 +178,8 @@ def test_empty_graphs_and_no_seeds(kernels):
             check_record(A, sample_neighbors(A, seeds, [2, -1], **way), seeds)
             assert A.sample(2, 1, **way).nnz == 0
         check_record(A, subgraph(A, seeds, 1), seeds)
+    loops = sparsa.from_coo([[0, 0, 0], [0, 0, 0]])
+    assert [sample_neighbors(loops, [0], [k]).adjacency.nnz for k in (0, 2, 5)] == [0, 2, 3]
 
 
 @each_way

@@ -83,7 +83,7 @@ def rows_of(pattern: Pattern) -> Rows:
 
 
 def _prepare(pattern: Pattern, nodes: Tensor, *rest: Any) -> Sampler:
-    *weights, hops, replace, _ = rest
+    *weights, hops, replace, _ = rest  # the last option counts the weights, as a prepared call has a fixed arity
     return sampler(rows_of(pattern), len(nodes), hops, Draw(0, replace, *weights))
 
 

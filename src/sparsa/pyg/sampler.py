@@ -42,12 +42,9 @@ class NeighborSampler:
 
     @structural
     def sample_from_nodes(self, index: NodeSamplerInput) -> SamplerOutput:
-        seeds, copies = (
-            index.node.to(self.rows.indptr.device, torch.int64).contiguous(),
-            max(len(index.node), 1) if self.disjoint else 1,
-        )
-        if self.disjoint:
-            seeds = seeds + self.rows.count * torch.arange(len(seeds), device=seeds.device)
+        seeds, copies = index.node.to(self.rows.indptr.device, torch.int64).contiguous(), 1
+        if self.disjoint and len(seeds):
+            seeds, copies = seeds + self.rows.count * torch.arange(len(seeds), device=seeds.device), len(seeds)
         hops = Hops(self.num_neighbors, INDUCED if self.subgraph_type == SubgraphType.induced else OPEN, copies)
         weights = None if self.weights is None else as_weights(self.weights, self.rows)
         how = Draw(draw_seed(self.generator) ^ self.rank, self.replace, weights)
