@@ -59,6 +59,7 @@ def walks(device: str) -> Iterator[Contest]:
 
 @row("node2vec's walks", 2.5)
 def biased_walks(device: str) -> Iterator[Contest]:
+    """With `q < 1`, torch_cluster has less to do: on a ring it turns back half the time, where a fifth is right."""
     for p, q in (0.25, 4), (2, 0.5):
         yield from _walks(device, p, q, [(1280, 20)])
 
