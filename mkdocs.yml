@@ -3,16 +3,19 @@ theme: readthedocs
 nav:
   - Model: index.md
   - Guide: guide.md
-  - PyG: pyg.md
-  - Sampling: sampling.md
+  - Jobs:
+      - A PyG model: pyg.md
+      - Many small graphs: small-graphs.md
+      - Sampling: sampling.md
+      - Recommending: recommending.md
+      - Graph matching: matching.md
+      - Solving: solving.md
+      - Pruned models: pruning.md
   - Messages: messages.md
   - Graphs: graphs.md
-  - Modules: modules.md
-  - Pruned models: pruning.md
-  - Solving: solving.md
   - Iterative solves: iterative.md
   - Eigenvalues: eigenvalues.md
-  - Graph matching: matching.md
+  - Modules: modules.md
   - Files: files.md
   - GPUs: gpu.md
   - Many devices: distributed.md

@@ -376,3 +376,8 @@ def test_a_node_that_no_entry_reads_reaches_no_gradient(bad):
         return torch.autograd.grad(out.square().sum(), [x, y, w])
 
     assert_close(gradients(fused), gradients(plainly))
+
+
+def test_operands_may_be_numpy_arrays():
+    (x,) = leaves((M, 3))
+    assert_close(sparsa.propagate(graph(), torch.sin, cols=x.detach().numpy()), plainly(graph(), torch.sin, cols=(x,)))

@@ -4,6 +4,7 @@ import doctest
 import inspect
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import sparsa
 
 ROOT = Path(__file__).parent.parent
 METHODS = [name for name in dir(sparsa.SparseTensor) if not name.startswith("_")]
+PACKAGES = sparsa.graph, sparsa.linalg, sparsa.matching
 
 
 def test_public_names():
@@ -33,7 +35,7 @@ def test_each_public_name_has_a_benchmark_or_a_reason():
     from benchmarks.table import ROWS
 
     accounted = {name for row in ROWS for name in row.covers} | set(" ".join(UNTIMED.values()).split())
-    assert {*sparsa.__all__, *METHODS} - accounted == set()
+    assert {*sparsa.__all__, *METHODS, *(name for each in PACKAGES for name in each.__all__)} - accounted == set()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
@@ -52,10 +54,24 @@ def test_code_samples_run(page, tmp_path, monkeypatch):
             dist.destroy_process_group()
 
 
+@pytest.mark.parametrize(
+    ("package", "extra", "use"),
+    [
+        ("torch_geometric", "pyg", lambda: runpy.run_path(str(Path(sparsa.__file__).parent / "pyg" / "__init__.py"))),
+        ("matplotlib", "plot", lambda: sparsa.spy(sparsa.eye(2))),
+        ("jax", "jax", lambda: sparsa.eye(2).to_jax()),
+    ],
+)
+def test_an_absent_package_names_its_extra(package, extra, use, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=re.escape(f"sparsa[{extra}]")):
+        use()
+
+
 def _public():
     import sparsa.pyg
 
-    for module in (sparsa, sparsa.graph, sparsa.matching, sparsa.nn, sparsa.pyg, sparsa.testing):
+    for module in (sparsa, *PACKAGES, sparsa.nn, sparsa.pyg, sparsa.testing):
         names = getattr(module, "__all__", ["assert_close"])
         yield from (getattr(module, name) for name in names if callable(getattr(module, name)))
     yield from (member for name in (*METHODS, "__getitem__") if callable(member := getattr(sparsa.SparseTensor, name)))

@@ -324,12 +324,6 @@ def test_the_quicker_preparation_of_large_graphs(has_loops, monkeypatch):
         assert edges[:, torch.ones(edges.shape[1], dtype=torch.bool)].data_ptr() != edges.data_ptr()
 
 
-def test_absent_pyg_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch_geometric", None)
-    with pytest.raises(ImportError, match=re.escape("sparsa[pyg]")):
-        runpy.run_path(pyg.__file__)
-
-
 def test_accelerate_refuses_what_is_no_module():
     with pytest.raises(TypeError, match="Module"):
         pyg.accelerate(nn.GCNConv)

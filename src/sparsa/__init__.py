@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from sparsa.plot import spy
     from sparsa.transforms import vmap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Pattern", "ResultTooLargeError", "SparseEfficiencyError", "SparseEfficiencyWarning", "SparseTensor", "attention",
     "bilinear_diag", "block_diag", "bmat",

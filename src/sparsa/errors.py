@@ -1,6 +1,7 @@
 """The exceptions and warnings that are particular to sparsa."""
 
 import functools
+import importlib.util
 import warnings
 
 
@@ -20,3 +21,9 @@ class SparseEfficiencyWarning(UserWarning):
 def warn_slow(message: str) -> None:
     """Report a slow fallback, once for each message."""
     warnings.warn(message, SparseEfficiencyWarning, stacklevel=2)
+
+
+def require_extra(package: str, extra: str, user: str) -> None:
+    """Refuse to go on without an optional package."""
+    if importlib.util.find_spec(package) is None:
+        raise ModuleNotFoundError(f'{user} needs {package}, of the extra "{extra}": pip install "sparsa[{extra}]"')

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsa.entries import pattern_of
+from sparsa.errors import require_extra
 from sparsa.pattern import Pattern
 from sparsa.primitives.indices import linear_ids
 from sparsa.tensor import SparseTensor
@@ -45,6 +46,7 @@ def spy(A: SparseTensor | Pattern, *, max_items: int = 16, resolution: int = 300
         >>> sparsa.spy(sparsa.eye(3)).get_suptitle()
         '3 × 3, 3 entries'
     """
+    require_extra("matplotlib", "plot", "spy")
     from matplotlib import colors, pyplot
 
     pattern = pattern_of(A)

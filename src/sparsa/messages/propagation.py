@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, cast, overload
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
+from sparsa.arguments import as_tensor
 from sparsa.entries import check_dense, check_matrix, pattern_of
 from sparsa.messages.edges import REDUCTIONS, Edges
 from sparsa.messages.writes import WatchingWrites
@@ -29,6 +31,7 @@ def _flattened(operands: Operands, name: str, leading: tuple[int, ...], device: 
     """Each operand with its `leading` dimensions as one."""
     flat = []
     for x in cast("Sequence[Tensor]", operands if isinstance(operands, (tuple, list)) else [operands]):
+        x = as_tensor(x, name).to(device) if isinstance(x, ndarray) else x
         check_dense(x, f"each of {name}", device)
         if tuple(x.shape[: len(leading)]) != leading:
             raise ValueError(f"the shape of each of {name} must start with {leading}, but one is {tuple(x.shape)}")

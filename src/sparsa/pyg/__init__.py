@@ -1,9 +1,8 @@
 """PyTorch Geometric on sparsa's kernels: one line speeds up a model, and graphs convert both ways."""
 
-import importlib.util
+from sparsa.errors import require_extra
 
-if importlib.util.find_spec("torch_geometric") is None:
-    raise ImportError("sparsa.pyg needs PyTorch Geometric, the extra sparsa[pyg]: pip install torch-geometric")
+require_extra("torch_geometric", "pyg", "sparsa.pyg")
 
 from sparsa.pyg.convert import from_pyg, to_pyg
 from sparsa.pyg.layers import accelerate, report

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.entries import check_matrix, wrap
+from sparsa.errors import require_extra
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.ops.convert.storage import coalesce, unblocked, with_blocksize
 from sparsa.ops.operands import check_dense_result, require_items
@@ -180,6 +181,7 @@ def to_jax(A: SparseTensor) -> Any:
         >>> sparsa.eye(2).to_jax().nse
         2
     """
+    require_extra("jax", "jax", "to_jax")
     import jax
     from jax.experimental.sparse import BCOO
 
