@@ -4,7 +4,7 @@ BIN := .venv/bin
 export SPARSA_PYG_PYTHON ?= $(wildcard $(CURDIR)/.venv/pyg/bin/python)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full test-oldest lint bench pyg-peers docs gpu-check
+.PHONY: demo test test-full test-oldest lint bench jobs pyg-peers docs gpu-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/gcn.py $(ARGS)
@@ -20,7 +20,8 @@ test-full: .venv/dev.installed
 test-oldest: .venv/dev.installed
 	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target .venv/oldest numpy==2.0.2 numba==0.61.2
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m "not full" $(ARGS) \
-		tests/test_cases.py tests/test_files.py tests/test_kernels.py tests/test_messages.py
+		tests/test_cases.py tests/test_files.py tests/test_kernels.py tests/test_messages.py \
+		tests/test_layers.py tests/test_text.py
 
 gpu-check: .venv/dev.installed
 	$(BIN)/python -m gpu_check $(ARGS)
@@ -33,6 +34,9 @@ lint: .venv/dev.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+jobs: .venv/bench.installed
+	$(BIN)/python -m benchmarks.jobs $(ARGS)
 
 # pyg-lib and torch_cluster are built for one torch, so they get an environment of their own. It needs micromamba.
 pyg-peers:

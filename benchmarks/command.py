@@ -69,7 +69,7 @@ def _run(row: Row, options: argparse.Namespace) -> tuple[dict[str, dict], bool]:
         print(f"  {name} failed in {count} of {len(outcomes)} cases: {reason}")
     timed, summaries = [outcome for outcome in outcomes if outcome.ours], {}
     for column, (name, target) in enumerate(row.targets(options.device).items() if timed else ()):
-        facts = {"group": row.group, "headline": row.headline, "target": target}
+        facts = {"group": row.group, "target": target}
         summaries[name] = facts | _summary(timed, column) | {"failed": sorted({peer for peer, _ in failures})}
         figures = "{mean}× (target {target}), median {median}×, worst {worst}× ({worst_case})"
         print(f"= {name}: {figures.format_map(summaries[name])} [{time.perf_counter() - start:.0f} s]", flush=True)

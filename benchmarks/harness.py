@@ -49,7 +49,7 @@ class Row:
     covers: list[str] = field(default_factory=list)  # public names
     group: str = ""
     again: tuple[float | None, float | None] | None = None
-    headline: bool = False  # in the README's chart
+    headline: bool = False  # among the few that `--headline` runs
     slow: bool = False  # run only on request
 
     def targets(self, device: str) -> dict[str, float | None]:

@@ -1,54 +1,58 @@
-"""`python -m benchmarks.report` draws the README's chart and fills the docs' table, from the saved results."""
+"""`python -m benchmarks.report` draws the README's chart and fills the docs' tables, from the saved results."""
 
 import json
 import re
+import statistics
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+
+from benchmarks.jobs import OURS
 
 DOCS = Path(__file__).parent.parent / "docs"
-FASTER, SLOWER = "#2f6fa8", "#c2452d"
+FIRST, LATER = "#c9d9ea", "#2f6fa8"
 
 
-def _colour(ratio: float) -> str:
-    return FASTER if ratio >= 1 else SLOWER
+def _first_ratio(job: dict) -> float:
+    """On a new machine, where each side has its kernels to compile."""
+    peers = [run for script, run in job["runs"].items() if script != OURS and "seconds" in run]
+    return min(run.get("first_seconds", run["seconds"]) for run in peers) / job["runs"][OURS]["first_seconds"]
 
 
-def chart(results: dict) -> Figure:
-    """The headline rows and every row that loses, by their means, each with its worst case."""
-    shown = {name: row for name, row in results.items() if row.get("headline") or row["mean"] < 1}
-    names = sorted(shown, key=lambda name: -shown[name]["mean"])
-    means, worst = ([shown[name][figure] for name in names] for figure in ("mean", "worst"))
-    figure = Figure((9.5, 1.3 + 0.24 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    axes.barh(names, [mean - 1 for mean in means], 0.66, left=1, color=[_colour(mean) for mean in means])
-    axes.hlines(names, worst, means, color="black", linewidth=0.8)
-    axes.scatter(worst, names, 26, [_colour(ratio) for ratio in worst], edgecolors="white", linewidths=0.8, zorder=3)
-    for title, ratios, offset in (("mean", means, 42), ("worst", worst, 88)):
-        place = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points", "annotation_clip": False}
-        cells = [(title, "black"), *((f"{ratio:.{2 if ratio < 10 else 1}f}×", _colour(ratio)) for ratio in ratios)]
-        for line, (text, colour) in enumerate(cells, -1):
-            axes.annotate(text, (1, line), (offset, 0), color=colour, ha="right", va="center", **place)
-    reach = 1.25 * max(*means, 1 / min(worst))  # as far to the left as to the right
-    axes.set(xscale="log", xlim=(1 / reach, reach), ylim=(len(names) - 0.4, -0.6))
-    ticks = [t for t in ((0.1, 0.3, 1, 3, 10) if reach < 30 else (0.01, 0.1, 1, 10, 100)) if 1 / reach < t < reach]
-    axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
-    axes.set_xlabel("The fastest peer's time over sparsa's")
-    axes.minorticks_off()
-    axes.grid(axis="x", color="0.9")
-    axes.set_axisbelow(True)
+def chart(jobs: dict) -> Figure:
+    """Each whole job against its quickest peer."""
+    ordered = sorted(jobs.values(), key=lambda job: job["ratio"])
+    labels = [f"{job['title']}\nagainst {job['peer']}" for job in ordered]
+    figure = Figure((9, 1 + 0.52 * len(ordered)), layout="constrained")
+    axes, places = figure.subplots(), range(len(ordered))
+    for offset, colour, label, ratios in (
+        (0.19, LATER, "kernels cached", [job["ratio"] for job in ordered]),
+        (-0.19, FIRST, "first run, which compiles them", [*map(_first_ratio, ordered)]),
+    ):
+        bars = axes.barh([place + offset for place in places], ratios, 0.38, color=colour, label=label)
+        axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=3)
+    axes.set_yticks(places, labels)
+    axes.set_xlabel("The quickest peer's time over sparsa's, on two CPU cores")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    keys = {
-        "sparsa is slower": Patch(color=SLOWER),
-        "sparsa is faster": Patch(color=FASTER),
-        "bar: geometric mean; dot: worst case": Line2D([], [], color="black", linewidth=0.8, marker="o", markersize=4),
-    }
-    figure.legend(keys.values(), keys, loc="outside upper center", ncols=3, frameon=False)
+    axes.legend(loc="lower right", frameon=False)
     return figure
+
+
+def jobs_table(jobs: dict) -> str:
+    lines = ["| Job | Ratio | sparsa: seconds, first run, peak MB | The quickest peer: seconds, peak MB | Results |"]
+    lines.append("|---|---|---|---|---|")
+    for job in jobs.values():
+        ours, peer = job["runs"][OURS], job["runs"][job["peer"]]
+        lines.append(
+            f"| {job['title']} | {job['ratio'] if job['ratio'] >= 1.5 else '**' + str(job['ratio']) + '**'} "
+            f"| {ours['seconds']:.1f}, {ours['first_seconds']:.1f}, {ours['peak_mb']:,} "
+            f"| {job['peer']}: {peer['seconds']:.1f}, {peer['peak_mb']:,} "
+            f"| {job['measure']}: {ours['result']:.3f} and {peer['result']:.3f} |"
+        )
+    mean = statistics.geometric_mean(job["ratio"] for job in jobs.values())
+    return "\n".join([*lines, f"| Geometric mean | {mean:.2f} | | | |"]) + "\n"
 
 
 def table(results: dict) -> str:
@@ -64,7 +68,9 @@ def table(results: dict) -> str:
 
 
 if __name__ == "__main__":
-    results, page = json.loads((DOCS / "results.json").read_text()), DOCS / "performance.md"
+    results, jobs = (json.loads((DOCS / name).read_text()) for name in ("results.json", "jobs.json"))
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "sparsa"})
-    chart(results).savefig(DOCS / "headline.svg", metadata={"Date": None, "Creator": None})
-    page.write_text(re.sub(r"^\| Work \| Target .*\n(\|.*\n)+", lambda _: table(results), page.read_text(), flags=re.M))
+    chart(jobs).savefig(DOCS / "headline.svg", metadata={"Date": None, "Creator": None})
+    page = DOCS / "performance.md"
+    for start, text in (("Work | Target", table(results)), ("Job | Ratio", jobs_table(jobs))):
+        page.write_text(re.sub(rf"^\| {re.escape(start)} .*\n(\|.*\n)+", lambda _: text, page.read_text(), flags=re.M))
