@@ -264,6 +264,18 @@ def test_a_small_system_is_judged_alike_among_many(method):
     assert_close(solve(A, A @ torch.ones(5002), method=method), torch.ones(5002))
 
 
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize("is_symmetric", [True, False])
+def test_a_determinant_is_refused_where_large_rows_hide_a_zero_pivot(is_symmetric, dtype):
+    for _ in range(20):
+        W = 10 ** (6 * torch.rand(30, 30, dtype=dtype) - 3) * (torch.rand(30, 30) < 0.1) + torch.eye(30).roll(1, 0)
+        W = W + W.T if is_symmetric else W
+        with pytest.raises(LinAlgError, match="singular"):
+            logdet(sparsa.from_dense(W.fill_diagonal_(0).sum(1).diag() - W))
+    growing = sparsa.diags([-6.0, 2.0], [-1, 0], (20, 20)).to(dtype)  # ill-conditioned, but not its determinant
+    assert logdet(growing).exp().item() == pytest.approx(2**20, rel=1e-5)
+
+
 def test_garbage_with_a_small_backward_error_is_refused():
     growing = sparsa.diags([-3.3, 1.1], [-1, 0], (60, 60)).double()  # every pivot is sound, and the inverse is 3⁶⁰
     b = torch.randn(60, dtype=F64)
@@ -357,6 +369,14 @@ def test_auto_iterates_past_its_count_and_factors_if_that_fails(skew, monkeypatc
         assert len(used) == count
 
 
+@pytest.mark.parametrize(("dtype", "penalty"), [(F64, 1e30), (F64, 1e12), (torch.float32, 1e8)])
+def test_auto_solves_the_rows_that_a_penalty_dwarfs(dtype, penalty, monkeypatch):
+    held = penalty * (torch.arange(343) < 49).to(dtype)
+    A, b = poisson(7, 3, dtype) + sparsa.diag(held), held + 1
+    monkeypatch.setattr(automatic, "_tries", lambda *_: iter([1000]))
+    assert_close(solve(A, b), torch.linalg.solve(dense(A).double(), b.double()).to(dtype))
+
+
 def test_auto_does_not_order_a_wide_graph_that_cg_solves(monkeypatch):
     G, b = sparsa.random((5000, 5000), nnz=15000, dtype=F64), torch.randn(5000, dtype=F64)
     A = G + G.T + 99 * sparsa.eye(5000)
@@ -411,6 +431,7 @@ def test_real_matrices_solve_as_well_as_by_superlu(data, name):
     A = A.to(torch.promote_types(A.dtype, F64))
     M, ones = A.to_scipy().tocsc(), torch.ones(len(A), dtype=A.dtype)
     b = torch.stack([ones, torch.randn_like(ones), A @ ones, A @ torch.randn_like(ones)], 1)
+    assert torch.equal(factor(A).solve(b), solve(A, b))
     ours, theirs = (
         abs(b.numpy() - M @ x).max(0) / (abs(M).sum(1).max() * abs(x).max(0) + abs(b.numpy()).max(0))
         for x in (solve(A, b).numpy(), splu(M).solve(b.numpy()))

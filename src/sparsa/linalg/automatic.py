@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsa.linalg.cholesky import CholeskyFactors, operation_count
 from sparsa.linalg.direct import SquareFactors
 from sparsa.linalg.iterative import bicgstab, cg
+from sparsa.linalg.krylov.operators import diagonal_of
 from sparsa.linalg.lu import LUFactors
 from sparsa.linalg.systems import Options, Solver, Systems
 from sparsa.primitives.factoring import Traits, separator_size
@@ -18,6 +19,7 @@ from sparsa.primitives.factoring import Traits, separator_size
 # of any size is, while a cube is only up to 24³.
 OPERATIONS = 10**9
 STEP_OPERATIONS = 32  # of a factorization, in the time that a step of CG spends on an entry
+_ROW_ERRORS = {torch.float32: 1e-5, torch.float64: 1e-10}  # a residual over its diagonal, relative to the solution
 
 
 def _may_be_definite(traits: Traits) -> bool:
@@ -53,6 +55,12 @@ def _tries(systems: Systems, traits: Traits) -> Iterator[int]:
         yield min(2 * operations // step, most)  # so that a failure costs about two factorizations
 
 
+def _fits_every_row(systems: Systems, x: Tensor, b: Tensor, adjoint: bool) -> bool:
+    """A few huge rows, as of a boundary held by penalty, can make `‖r‖/‖b‖` small before the others are solved."""
+    errors = ((b - systems.times(x, adjoint)) / diagonal_of(systems).view(systems.items, -1, 1)).abs().amax(1)
+    return not (errors > _ROW_ERRORS[errors.dtype] * x.abs().amax(1)).any()
+
+
 class _IterativeThenDirect:
     """Keeps to the first solver that works, through the solves of the gradient too."""
 
@@ -72,7 +80,9 @@ class _IterativeThenDirect:
     def solve(self, b: Tensor, adjoint: bool = False, x0: Tensor | None = None) -> Tensor:
         while not isinstance(self._solver, SquareFactors):
             with contextlib.suppress(torch.linalg.LinAlgError):
-                return self._solver.solve(b, adjoint, x0)
+                x = self._solver.solve(b, adjoint, x0)
+                if self._options.rtol is not None or _fits_every_row(self._systems, x, b, adjoint):
+                    return x
             self._advance()
         return self._solver.solve(b, adjoint)
 

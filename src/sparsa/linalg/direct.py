@@ -1,6 +1,7 @@
 """What the direct methods share: they work on the host in double precision, and no result of theirs goes unchecked."""
 
 from abc import ABC, abstractmethod
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -81,6 +82,24 @@ class SquareFactors(Factors):
     @abstractmethod
     def logdet(self) -> Tensor:
         """`(items,)`: NaN for a negative real determinant, and the principal value for a complex one."""
+
+    def probed(self) -> Self:
+        """These factors, unless rounding the values could make a matrix singular.
+
+        A pivot can hide that: its error may come from rows far larger than its own. A solve then fails by its residual,
+        but a determinant has none. So two solves find the vectors `x`, `y` that `A` shrinks most, with `yᴴ A x = 1`,
+        and rounding the values can change that by `eps |y|ᵀ |A| |x|`, in whatever units they are.
+        """
+        pattern, values = systems = self.systems
+        steps = torch.arange(systems.size, dtype=torch.float64, device="cpu")
+        start = (steps.square() * 0.7548776662466927 % 1 + 0.1).to(values.dtype)  # irregular, and the same each time
+        x = self.substitute(start.repeat(systems.items).view(systems.items, -1, 1))
+        x = x / x.abs().amax(1, keepdim=True)
+        y, x = self.substitute(x, adjoint=True).abs(), x.abs()
+        change = (y * Systems(pattern, values.abs()).times(x)).sum((1, 2)) / x.square().sum((1, 2))
+        if len(failed := (change * (self.eps + 2.0**-50) >= 1).nonzero()):
+            raise systems.error(int(failed[0]), "is singular to within the rounding of its values")
+        return self
 
     def inverse_entries(self) -> Tensor | None:
         """`A⁻ᴴ` at the stored entries, if there is a quicker way to it than a solve for each column."""

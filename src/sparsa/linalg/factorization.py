@@ -9,16 +9,21 @@ from sparsa.kernels.memory import as_dtype
 from sparsa.linalg.automatic import direct
 from sparsa.linalg.cholesky import cholesky_factors
 from sparsa.linalg.determinant import LogDeterminant
+from sparsa.linalg.direct import SquareFactors
 from sparsa.linalg.gradient import Inverse
 from sparsa.linalg.lu import LUFactors
 from sparsa.linalg.shapes import Columns, as_systems, check_square, dense_operand, working_dtype
-from sparsa.linalg.systems import Solver, Systems
+from sparsa.linalg.systems import Systems
 from sparsa.ops.mapping import on_matrix
 from sparsa.ops.operation import operation
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import untraced
 
-_METHODS: dict[str, Callable[[Systems], Solver]] = {"auto": direct, "cholesky": cholesky_factors, "lu": LUFactors}
+_METHODS: dict[str, Callable[[Systems], SquareFactors]] = {
+    "auto": direct,
+    "cholesky": cholesky_factors,
+    "lu": LUFactors,
+}
 
 
 class Factorization:
@@ -34,10 +39,11 @@ class Factorization:
         [0.5, 0.5]
     """
 
-    def __init__(self, A: SparseTensor, set_up: Callable[[Systems], Solver]) -> None:
+    def __init__(self, A: SparseTensor, set_up: Callable[[Systems], SquareFactors]) -> None:
         systems = as_systems(A, working_dtype(A.dtype, "a factorization"))
         self.shape, self.dtype = A.shape, A.dtype
-        self._values, self._inverse = systems.values.clone(), Inverse(systems.pattern, set_up)
+        self._values = systems.values.clone()
+        self._inverse = Inverse(systems.pattern, lambda systems: set_up(systems).probed())
         self._inverse.times(self._values, self._values.new_empty(systems.items, systems.size, 0))  # factor now
 
     def __repr__(self) -> str:

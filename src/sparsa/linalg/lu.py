@@ -66,12 +66,11 @@ def _balancing(columns: Columns, values: Tensor) -> Tensor:
     return torch.from_numpy(np.exp2(-cols.round().clip(-500, 500)))
 
 
-def _superlu(matrix: scipy.sparse.csc_array, ordering: str = "COLAMD") -> SuperLU | None:
-    """The factors, unless a pivot is exactly zero."""
-    matrix.has_canonical_format, is_symmetric = True, ordering != "COLAMD"
-    threshold, options = _DIAGONAL_PIVOT if is_symmetric else 1.0, {"SymmetricMode": is_symmetric}
+def _superlu(matrix: scipy.sparse.csc_array, ordering: str = "COLAMD", threshold: float = 1.0) -> SuperLU | None:
+    """The factors, unless a pivot is exactly zero. The diagonal is taken down to `threshold` times the largest."""
+    matrix.has_canonical_format = True
     try:
-        return splu(matrix, ordering, threshold, relax=1, panel_size=2, options=options)
+        return splu(matrix, ordering, threshold, relax=1, panel_size=2, options={"SymmetricMode": ordering != "COLAMD"})
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "alloc" not in str(error).lower():
             return None
@@ -98,19 +97,21 @@ class LUFactors(SquareFactors):
         if lacking is not None:  # SuperLU may crash on such a matrix
             raise systems.error(lacking // systems.size, "is singular whatever its stored values are")
         self._order = columns.order.numpy()
-        if self._factor(columns, values.new_ones(columns.size, dtype=torch.float64), ordering) is None:
+        thresholds = (1.0, _DIAGONAL_PIVOT) if ordering == "COLAMD" else (_DIAGONAL_PIVOT, 1.0)
+        if self._factor(columns, values.new_ones(columns.size, dtype=torch.float64), ordering, thresholds[0]) is None:
             return
-        # Scaling by the largest entries is quick, but it can leave a sound matrix looking singular.
-        if (item := self._factor(columns, _balancing(columns, values), "COLAMD")) is not None:
+        # Scaling by the largest entries can leave a sound matrix looking singular, and so can either way of pivoting.
+        if (item := self._factor(columns, _balancing(columns, values), "COLAMD", thresholds[1])) is not None:
             raise systems.error(item, f"is singular to the precision of {systems.values.dtype}: a pivot is negligible")
 
-    def _factor(self, columns: Columns, col_scales: Tensor, ordering: str) -> int | None:
+    def _factor(self, columns: Columns, col_scales: Tensor, ordering: str, threshold: float) -> int | None:
         """Scale and factor. Gives an item with a negligible pivot, if there is one."""
         scaled, weak, is_finite = equilibrated(columns, self.systems.values, col_scales, _DIAGONAL_PIVOT)
         if not is_finite:
             self.systems.require_finite()
         self._scales, matrix = (scaled.rows.numpy(), scaled.cols.numpy()), _as_scipy(columns, scaled.data.numpy())
-        if (factors := _superlu(matrix, ordering if 100 * weak < columns.size else "COLAMD")) is None:
+        factors = _superlu(matrix, ordering, threshold) if 100 * weak < columns.size else _superlu(matrix)
+        if factors is None:
             return self._exactly_singular_item(matrix)
         self._factors, self._pivots = factors, _pivots_of(factors)
         failed = self._order[self._negligible_pivots(matrix, self._pivots)]
@@ -154,11 +155,6 @@ class LUFactors(SquareFactors):
         by_item = np.argsort(self._order).reshape(-1, size)
         logs = (np.log(np.abs(self._pivots)) - np.log(rows) - np.log(cols))[by_item].sum(1)
         return torch.from_numpy(logs) + torch.from_numpy(signs[by_item].prod(1)).sgn().log()
-
-
-def lu_factors(systems: Systems, rtol: float | None = None) -> LUFactors:
-    """The factors, if no matrix is singular."""
-    return LUFactors(systems, rtol)
 
 
 def lu(systems: Systems, options: Options) -> LUFactors:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.direct.structure import Entries, Structure
 from sparsa.kernels.cpu.runtime import Kernel, words
 from sparsa.kernels.memory import empty
@@ -15,14 +16,14 @@ class Columns(NamedTuple):
     """All copies along a diagonal. Row and column `k` are those of unknown `order[k]`; slot `s` has `entries[s]`."""
 
     size: int
-    order: Tensor
-    indptr: Tensor
-    rows: Tensor
-    entries: Tensor
+    order: Memory
+    indptr: Memory
+    rows: Memory
+    entries: Memory
 
 
 @Kernel
-def _transpose(task: int, A: Entries, copies: int, order: Tensor, out: Columns, scratch: Tensor) -> None:
+def _transpose(task: int, A: Entries, copies: int, order: Memory, out: Columns, scratch: Memory) -> None:
     rank, cursor = scratch, scratch + A.size
     for row in range(A.size):
         rank[order[row]], cursor[row] = row, 0
@@ -59,13 +60,13 @@ def _magnitude(number: complex) -> float:
 class Scaled(NamedTuple):
     """`data` is the matrix with each row and column multiplied by its scale."""
 
-    data: Tensor
-    rows: Tensor
-    cols: Tensor
+    data: Memory
+    rows: Memory
+    cols: Memory
 
 
 @Kernel
-def _equilibrate(task: int, A: Columns, values: Tensor, out: Scaled, least: float, facts: Tensor) -> None:
+def _equilibrate(task: int, A: Columns, values: Memory, out: Scaled, least: float, facts: Memory) -> None:
     for row in range(A.size):
         out.rows[row] = 1e-300
     for col in range(A.size):
@@ -99,7 +100,7 @@ def equilibrated(columns: Columns, values: Tensor, cols: Tensor, least: float) -
 
 
 @Kernel
-def _match(task: int, A: Entries, scratch: Tensor, lacking: Tensor) -> None:
+def _match(task: int, A: Entries, scratch: Memory, lacking: Memory) -> None:
     """Duff's search: from each row in turn, depth first for a free column, looking ahead for one at each step."""
     size = A.size
     holder, seen, path = scratch, scratch + size, scratch + 2 * size

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from numba import types
 from numba.extending import intrinsic
-from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Lanes, Memory
 from sparsa.kernels.cpu.direct.panels import WIDEST
 from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.simd import Tile, add_outer, channel_zeros, load, size, spread, store, store_stack
@@ -21,10 +21,10 @@ from sparsa.kernels.cpu.tiles import one_register
 class Tiles(NamedTuple):
     """A product takes as many columns at a time as a register has lanes, and rows in a `strip` or in `one` register."""
 
-    one: Tile
-    strip: Tile
-    square: Tile  # `one` for each column
-    block: Tile  # `strip` for each column
+    one: Lanes
+    strip: Lanes
+    square: Lanes  # `one` for each column
+    block: Lanes  # `strip` for each column
 
 
 @functools.cache
@@ -44,17 +44,17 @@ class Product(NamedTuple):
         spill: Room for a block.
     """
 
-    packed: Tensor
-    spill: Tensor
-    row_places: Tensor
-    col_places: Tensor
+    packed: Memory
+    spill: Memory
+    row_places: Memory
+    col_places: Memory
 
 
 PRODUCT_NUMBERS = WIDEST * WIDEST + 256
 
 
 @helper
-def product_memory(numbers: Tensor, places: Tensor) -> Product:
+def product_memory(numbers: Memory, places: Memory) -> Product:
     """Lay out `PRODUCT_NUMBERS` numbers, and places for `WIDEST` columns and then any number of rows."""
     return Product(numbers + 256, numbers, places + WIDEST, places)
 
@@ -85,13 +85,13 @@ def store_sum(typing: Any, pointer: Any, vector: Any) -> Any:
 
 
 @helper
-def everywhere(pointer: Tensor, offset: int, like: Tile) -> Tile:
+def everywhere(pointer: Memory, offset: int, like: Lanes) -> Lanes:
     """One number in every lane."""
     return spread(load(pointer, offset, channel_zeros(like), 1), like)
 
 
 @helper
-def combination(columns: Tensor, stride: int, weights: Tensor, depth: int, one: Tile, count: int) -> Tile:
+def combination(columns: Memory, stride: int, weights: Memory, depth: int, one: Lanes, count: int) -> Lanes:
     """`Σ weights[k] * columns[k * stride:][:count]` over `k < depth`, for up to a register of rows."""
     total = one
     for k in range(depth):
@@ -100,7 +100,7 @@ def combination(columns: Tensor, stride: int, weights: Tensor, depth: int, one: 
 
 
 @helper
-def _scatter(out: Tensor, product: Product, row: int, rows: int, col: int, cols: int, tiles: Tiles) -> None:
+def _scatter(out: Memory, product: Product, row: int, rows: int, col: int, cols: int, tiles: Tiles) -> None:
     """Subtract the block in `spill`."""
     one, stride = tiles.one, size(tiles.strip)
     for start in range(0, rows, size(one)):
@@ -117,7 +117,7 @@ def _scatter(out: Tensor, product: Product, row: int, rows: int, col: int, cols:
 
 
 @helper
-def subtract_product(out: Tensor, left: Tensor, stride: int, shape: tuple, product: Product, tiles: Tiles) -> None:
+def subtract_product(out: Memory, left: Memory, stride: int, shape: tuple, product: Product, tiles: Tiles) -> None:
     """`out -= left @ packed`, where the columns of `left` are `stride` apart.
 
     `shape` is `(rows, depth, cols, slack)`. Element `i, j` is wanted only where `j <= i + slack`; others may change.

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Lanes, Memory, Worker
 from sparsa.kernels.cpu.direct.panels import WIDEST, panel_of, run_end
 from sparsa.kernels.cpu.direct.supernodal import Numbers, Symbolic, judged, negligible
 from sparsa.kernels.cpu.runtime import WORKER, Kernel
-from sparsa.kernels.cpu.simd import Tile, fma, load, size, splat, store
+from sparsa.kernels.cpu.simd import fma, load, size, splat, store
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import lanes_of, whole
 from sparsa.kernels.memory import empty
@@ -23,30 +24,30 @@ LANES = lanes_of(torch.float64)
 class _Source(NamedTuple):
     """The first `depth` columns of a panel, and their pivots."""
 
-    factor: Tensor
+    factor: Memory
     height: int
     depth: int
-    rows: Tensor
-    pivots: Tensor
+    rows: Memory
+    pivots: Memory
 
 
 @helper
-def _get(vectors: Tensor, index: int, one: Tile) -> Tile:
+def _get(vectors: Memory, index: int, one: Lanes) -> Lanes:
     return load(vectors, index * size(one), one, 0)
 
 
 @helper
-def _put(vectors: Tensor, index: int, vector: Tile) -> None:
+def _put(vectors: Memory, index: int, vector: Lanes) -> None:
     store(vectors, index * size(vector), vector, 0)
 
 
 @helper
-def _subtract(vectors: Tensor, index: int, vector: Tile) -> None:
+def _subtract(vectors: Memory, index: int, vector: Lanes) -> None:
     _put(vectors, index, _get(vectors, index, vector) - vector)
 
 
 @helper
-def _update(column: Tensor, source: _Source, start: int, positions: Tensor, weights: Tensor, one: Tile) -> None:
+def _update(column: Memory, source: _Source, start: int, positions: Memory, weights: Memory, one: Lanes) -> None:
     """Subtract column `start` of `L D Lᵀ` over the source's columns, from the diagonal down."""
     factor, height, depth, rows, pivots = source
     for k in range(depth):
@@ -71,13 +72,13 @@ def _update(column: Tensor, source: _Source, start: int, positions: Tensor, weig
 
 
 class _Scratch(NamedTuple):
-    worker: int
-    numbers: Tensor
-    positions: Tensor
+    worker: Worker
+    numbers: Memory
+    positions: Memory
 
 
 @Kernel
-def _factorize(group: int, plan: Symbolic, copies: int, numbers: Numbers, scratch: _Scratch, one: Tile) -> None:
+def _factorize(group: int, plan: Symbolic, copies: int, numbers: Numbers, scratch: _Scratch, one: Lanes) -> None:
     A, panels, lanes = plan.entries, plan.panels, size(one)
     used, values = min(lanes, copies - group * lanes), numbers.values + group * lanes * A.nnz
     factor, verdicts = numbers.factor + group * lanes * panels.storage, numbers.pivots + group * lanes * A.size
@@ -127,5 +128,5 @@ def factorize_in_lanes(plan: Symbolic, values: Tensor, eps: float) -> Numbers:
     factor, threads = empty((groups, plan.panels.storage, LANES), values), thread_count(groups)
     numbers = Numbers(values, factor, empty((copies, unknowns), values), eps)
     memory = empty((threads, unknowns + WIDEST, LANES), values), empty((threads, unknowns), plan.tree.order)
-    _factorize(groups, plan, copies, numbers, _Scratch(WORKER, *memory), whole(torch.float64, LANES))  # type: ignore[arg-type]
+    _factorize(groups, plan, copies, numbers, _Scratch(WORKER, *memory), whole(torch.float64, LANES))
     return numbers

@@ -11,6 +11,7 @@ from scipy.sparse.linalg import spilu
 from torch import Tensor
 
 from sparsa.errors import ResultTooLargeError
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.direct.structure import Entries, Structure
 from sparsa.kernels.cpu.runtime import Kernel, words
 from sparsa.kernels.memory import empty
@@ -23,7 +24,7 @@ _HUB = 10  # times the mean degree
 
 
 @Kernel
-def _upper_triangle(task: int, A: Entries, indptr: Tensor, cols: Tensor) -> None:
+def _upper_triangle(task: int, A: Entries, indptr: Memory, cols: Memory) -> None:
     """Each row starts with its diagonal, whether or not that is stored."""
     count = 0
     for row in range(A.size):
@@ -37,7 +38,7 @@ def _upper_triangle(task: int, A: Entries, indptr: Tensor, cols: Tensor) -> None
 
 
 @Kernel
-def _widest_level(task: int, A: Entries, queue: Tensor, seen: Tensor, facts: Tensor) -> None:
+def _widest_level(task: int, A: Entries, queue: Memory, seen: Memory, facts: Memory) -> None:
     """Of a breadth-first search. A hub would widen it far more than it does a separator, so each counts once."""
     head = tail = hubs = widest = degree = 0
     for node in range(A.size):

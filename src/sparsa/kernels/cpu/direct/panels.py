@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.direct.structure import Entries
 from sparsa.kernels.cpu.direct.tree import Tree
 from sparsa.kernels.cpu.runtime import Kernel, words
@@ -27,26 +28,26 @@ class Panels(NamedTuple):
     total: int
     storage: int
     tallest: int
-    first: Tensor
-    height: Tensor
-    offset: Tensor
-    row_start: Tensor
-    updates: Tensor
-    owner: Tensor  # the panel of each column
-    rows: Tensor
-    source: Tensor
-    source_row: Tensor
+    first: Memory
+    height: Memory
+    offset: Memory
+    row_start: Memory
+    updates: Memory
+    owner: Memory  # the panel of each column
+    rows: Memory
+    source: Memory
+    source_row: Memory
 
 
 @helper
-def panel_of(panels: Panels, panel: int) -> tuple[int, int, int, Tensor]:
+def panel_of(panels: Panels, panel: int) -> tuple[int, int, int, Memory]:
     """The first column, the width, the height and the rows."""
     first = panels.first[panel]
     return first, panels.first[panel + 1] - first, panels.height[panel], panels.rows + panels.row_start[panel]
 
 
 @helper
-def run_end(rows: Tensor, start: int, height: int, bound: int) -> int:
+def run_end(rows: Memory, start: int, height: int, bound: int) -> int:
     """Where the rows from `start` on reach `bound`."""
     while start < height and rows[start] < bound:
         start += 1
@@ -60,7 +61,7 @@ def _allowed_zeros(width: int) -> float:
 
 
 @helper
-def _find_supernodes(size: int, tree: Tree, pads: int, starts: Tensor, fills: Tensor) -> int:
+def _find_supernodes(size: int, tree: Tree, pads: int, starts: Memory, fills: Memory) -> int:
     count = col = 0
     while col < size:
         start, fill = col, tree.counts[col]
@@ -81,7 +82,7 @@ def _find_supernodes(size: int, tree: Tree, pads: int, starts: Tensor, fills: Te
 
 
 @Kernel
-def _lay_out(task: int, size: int, tree: Tree, pads: int, panels: Panels, scratch: Tensor, facts: Tensor) -> None:
+def _lay_out(task: int, size: int, tree: Tree, pads: int, panels: Panels, scratch: Memory, facts: Memory) -> None:
     starts = scratch
     panel = storage = listed = tallest = 0
     for node in range(_find_supernodes(size, tree, pads, starts, scratch + (size + 1))):
@@ -114,7 +115,7 @@ def _count_updates(panels: Panels) -> None:
 
 
 @Kernel
-def _list_rows(task: int, A: Entries, tree: Tree, panels: Panels, scratch: Tensor) -> None:
+def _list_rows(task: int, A: Entries, tree: Tree, panels: Panels, scratch: Memory) -> None:
     """Add each row to the supernodes on the paths up from its entries. A supernode goes by its first panel here."""
     total = panels.total
     head, above, cursor, marked = scratch, scratch + total, scratch + 2 * total, scratch + 3 * total
@@ -141,7 +142,7 @@ def _list_rows(task: int, A: Entries, tree: Tree, panels: Panels, scratch: Tenso
 
 
 @Kernel
-def _list_updates(task: int, panels: Panels, cursor: Tensor, work: Tensor) -> None:
+def _list_updates(task: int, panels: Panels, cursor: Memory, work: Memory) -> None:
     """Also add up the multiplications that make each panel."""
     for panel in range(panels.total):
         cursor[panel], work[panel] = panels.updates[panel], 0
@@ -162,10 +163,12 @@ def plan_panels(A: Entries, tree: Tree, pads: bool) -> tuple[Panels, Tensor]:
     size, like, facts = A.size, tree.order, words(4)
     scratch, table = empty((4 * (size + 1),), like, torch.int64), empty((5, size + 1), like, torch.int64)
     owner = empty((size,), like)
-    _lay_out(1, size, tree, int(pads), Panels(0, 0, 0, *table.unbind(), owner, like, like, like), scratch, facts)
+    _lay_out(
+        1, size, tree, int(pads), Panels._make((0, 0, 0, *table.unbind(), owner, like, like, like)), scratch, facts
+    )
     total, storage, tallest, listed = facts
     columns, work = table[:, : total + 1].clone().unbind(), empty((total,), scratch)
-    panels = Panels(total, storage, tallest, *columns, owner, empty((listed,), like), like, like)
+    panels = Panels._make((total, storage, tallest, *columns, owner, empty((listed,), like), like, like))
     _list_rows(1, A, tree, panels, scratch)
     count = int(panels.updates[total])
     panels = panels._replace(source=empty((count,), like), source_row=empty((count,), like))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.direct.panels import Panels, panel_of
 from sparsa.kernels.cpu.direct.schedule import subtrees
 from sparsa.kernels.cpu.direct.tree import Tree
@@ -31,10 +31,10 @@ class Parts(NamedTuple):
 
     total: int
     tops: int
-    cuts: Tensor
-    top_rank: Tensor
-    row_start: Tensor
-    rows: Tensor
+    cuts: Memory
+    top_rank: Memory
+    row_start: Memory
+    rows: Memory
 
 
 def one_part(panels: Panels) -> Parts:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.direct.structure import Entries, Structure
 from sparsa.kernels.cpu.runtime import Kernel, share, task_count
 from sparsa.kernels.memory import empty
@@ -30,7 +31,7 @@ def _square(number: complex) -> float:
 
 
 @Kernel
-def _compare(task: int, tasks: int, shape: _Columns, b: Tensor, product: Tensor, ratios: Tensor) -> None:
+def _compare(task: int, tasks: int, shape: _Columns, b: Memory, product: Memory, ratios: Memory) -> None:
     first, stop = share(task, tasks, shape.total)
     for column in range(first, stop):
         start, largest, is_finite = _start_of(shape, column), 1e-300, True
@@ -52,8 +53,13 @@ def relative_residuals(b: Tensor, product: Tensor) -> Tensor:
     return ratios
 
 
+class _Direction(NamedTuple):
+    is_upper: int
+    is_adjoint: int
+
+
 @Kernel
-def _substitute(task: int, tasks: int, A: Entries, values: Tensor, shape: _Columns, x: Tensor, how: tuple) -> None:
+def _substitute(task: int, tasks: int, A: Entries, values: Memory, shape: _Columns, x: Memory, how: _Direction) -> None:
     first, stop = share(task, tasks, shape.total)
     for column in range(first, stop):
         own, y, stride = values + column // shape.columns * A.nnz, x + _start_of(shape, column), shape.columns
@@ -70,11 +76,6 @@ def _substitute(task: int, tasks: int, A: Entries, values: Tensor, shape: _Colum
                     value -= own[entry] * y[A.cols[entry] * stride]
                 value /= own[A.diagonal[row]]
             y[row * stride] = value
-
-
-class _Direction(NamedTuple):
-    is_upper: int
-    is_adjoint: int
 
 
 def substitute_triangular(structure: Structure, values: Tensor, b: Tensor, upper: bool, adjoint: bool) -> Tensor:

@@ -65,7 +65,9 @@ def plan_schedule(panels: Panels, tree: Tree, work: Tensor) -> Schedule:
         return Schedule(job, [0, 1], torch.from_numpy(np.zeros(panels.total, bool)))
     most = max(int(work.numpy().sum()) // _SUBTREE_JOBS, _WORTH_THREADS)
     is_top, cuts = subtrees(panels, tree, work.numpy(), most)
-    stages = [[(first, stop, 0, 0, panels.tallest, BOTH) for first, stop in pairwise(cuts)]]
+    stages: list[list[tuple[int, ...]]] = [
+        [(first, stop, 0, 0, panels.tallest, BOTH) for first, stop in pairwise(cuts)]
+    ]
     stages += filter(None, _top_stages(panels, np.flatnonzero(is_top), work.numpy()))
     jobs = np.array([job for stage in stages for job in stage], np.int64)
     return Schedule(torch.from_numpy(jobs), np.cumsum([0, *map(len, stages)]).tolist(), torch.from_numpy(is_top))

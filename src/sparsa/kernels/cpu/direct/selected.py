@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory, Worker
 from sparsa.kernels.cpu.direct.dense import (
     PRODUCT_NUMBERS,
     Product,
@@ -30,7 +31,7 @@ from sparsa.kernels.memory import empty
 
 
 @helper
-def _gather(panels: Panels, inverse: Tensor, rows: Tensor, count: int, places: Tensor, square: Tensor) -> None:
+def _gather(panels: Panels, inverse: Memory, rows: Memory, count: int, places: Memory, square: Memory) -> None:
     """`square = Z[rows][:, rows]`, from the panels that hold those columns."""
     col = 0
     while col < count:
@@ -51,7 +52,7 @@ def _gather(panels: Panels, inverse: Tensor, rows: Tensor, count: int, places: T
 
 @helper
 def _from_later_panels(
-    out: Tensor, own: Tensor, width: int, height: int, square: Tensor, product: Product, tiles: Tiles
+    out: Memory, own: Memory, width: int, height: int, square: Memory, product: Product, tiles: Tiles
 ) -> None:
     """The rows below the diagonal block: `out = -square @ own`."""
     below, lanes = height - width, size(tiles.one)
@@ -71,7 +72,7 @@ def _from_later_panels(
 
 
 @helper
-def _within_panel(out: Tensor, own: Tensor, width: int, height: int, spare: Tensor, tiles: Tiles) -> None:
+def _within_panel(out: Memory, own: Memory, width: int, height: int, spare: Memory, tiles: Tiles) -> None:
     """The rest. The diagonal block is kept whole, so that a row of it can be read as a column."""
     one = tiles.one
     for col in range(width - 1, -1, -1):
@@ -90,14 +91,14 @@ def _within_panel(out: Tensor, own: Tensor, width: int, height: int, spare: Tens
 
 
 class _Scratch(NamedTuple):
-    worker: int
+    worker: Worker
     stride: int
-    numbers: Tensor
-    places: Tensor
+    numbers: Memory
+    places: Memory
 
 
 @Kernel
-def _invert(copy: int, plan: Symbolic, factor: Tensor, entries: Tensor, scratch: _Scratch, tiles: Tiles) -> None:
+def _invert(copy: int, plan: Symbolic, factor: Memory, entries: Memory, scratch: _Scratch, tiles: Tiles) -> None:
     A, panels, numbers = plan.entries, plan.panels, scratch.numbers + scratch.worker * scratch.stride
     inverse, square = numbers + PRODUCT_NUMBERS, numbers + (PRODUCT_NUMBERS + panels.storage)
     product = product_memory(numbers, scratch.places + scratch.worker * (WIDEST + A.size))
@@ -126,5 +127,5 @@ def inverse_entries(plan: Symbolic, factor: Tensor) -> Tensor:
     threads, stride = thread_count(copies), PRODUCT_NUMBERS + panels.storage + panels.tallest**2
     memory = empty((threads, stride), factor), empty((threads, WIDEST + plan.entries.size), factor, torch.int64)
     entries = empty((copies, plan.entries.nnz), factor)
-    _invert(copies, plan, factor, entries, _Scratch(WORKER, stride, *memory), tiles_of(factor.dtype))  # type: ignore[arg-type]
+    _invert(copies, plan, factor, entries, _Scratch(WORKER, stride, *memory), tiles_of(factor.dtype))
     return entries

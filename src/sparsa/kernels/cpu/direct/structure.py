@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.runtime import Kernel, share, task_count, words
 from sparsa.kernels.keeping import Keeper
 from sparsa.kernels.memory import empty
@@ -29,14 +30,14 @@ class Entries(NamedTuple):
 
     size: int
     nnz: int
-    indptr: Tensor
-    cols: Tensor
-    mirror: Tensor
-    diagonal: Tensor
+    indptr: Memory
+    cols: Memory
+    mirror: Memory
+    diagonal: Memory
 
 
 @Kernel
-def _find_mirrors(task: int, A: Entries, cursor: Tensor, facts: Tensor) -> None:
+def _find_mirrors(task: int, A: Entries, cursor: Memory, facts: Memory) -> None:
     for row in range(A.size):
         cursor[row], A.diagonal[row] = A.indptr[row], -1
     unmatched, missing, envelope, operations = 0, 0, 0, 0.0
@@ -103,12 +104,12 @@ def structure_of(rows: Rows, items: int) -> Structure:
 
 
 @helper
-def _value_at(values: Tensor, position: int) -> complex:
+def _value_at(values: Memory, position: int) -> complex:
     return values[position] if position >= 0 else 0.0
 
 
 @Kernel
-def _inspect(task: int, tasks: int, A: Entries, copies: int, values: Tensor, tolerance: float, found: Tensor) -> None:
+def _inspect(task: int, tasks: int, A: Entries, copies: int, values: Memory, tolerance: float, found: Memory) -> None:
     start, stop = share(task, tasks, copies * A.size)
     copy = start // A.size
     row, own, found = start - copy * A.size, values + copy * A.nnz, found + 3 * task

@@ -6,13 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Lanes, Memory, Worker
 from sparsa.kernels.cpu.direct.dense import combination, conjugate, everywhere, store_sum
 from sparsa.kernels.cpu.direct.panels import Panels, panel_of
 from sparsa.kernels.cpu.direct.parts import LEAST_STORAGE, Parts
 from sparsa.kernels.cpu.direct.supernodal import Symbolic
 from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
-from sparsa.kernels.cpu.simd import Tile, fma, load, size, store
+from sparsa.kernels.cpu.simd import fma, load, size, store
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import lanes_of, one_register, whole
 from sparsa.kernels.memory import empty
@@ -26,15 +27,15 @@ _FORWARD, _BACKWARD, _AT_TOP = 1, 2, 4  # the steps of a launch
 class _Sides(NamedTuple):
     """`b` and `x`, of `(copies, size, columns)`; `y`, the unknowns in the factor's order; and a worker's own memory."""
 
-    b: Tensor
-    x: Tensor
+    b: Memory
+    x: Memory
     copies: int
     size: int
     columns: int
-    order: Tensor
-    y: Tensor
-    fronts: Tensor
-    worker: int
+    order: Memory
+    y: Memory
+    fronts: Memory
+    worker: Worker
 
 
 class _Share(NamedTuple):
@@ -45,7 +46,7 @@ class _Share(NamedTuple):
     first: int
     stop: int
     steps: int
-    y: Tensor
+    y: Memory
 
 
 @helper
@@ -79,7 +80,7 @@ def _take(share: _Share, panels: Panels, parts: Parts, sides: _Sides, where: tup
 
 
 @helper
-def _give(y: Tensor, first: int, width: int, sides: _Sides, where: tuple, lanes: int) -> None:
+def _give(y: Memory, first: int, width: int, sides: _Sides, where: tuple, lanes: int) -> None:
     start, step, used = where
     for col in range(first, first + width):
         at = start + sides.order[col] * sides.columns
@@ -88,7 +89,7 @@ def _give(y: Tensor, first: int, width: int, sides: _Sides, where: tuple, lanes:
 
 
 @helper
-def _fetch_ahead(factor: Tensor, start: int, count: int, direction: int) -> None:
+def _fetch_ahead(factor: Memory, start: int, count: int, direction: int) -> None:
     """Ask for as many numbers as are about to be read, further on. The processor does not foresee short columns."""
     ahead = start + direction * max(count, _AHEAD)
     for offset in range(0, count, 8):
@@ -96,7 +97,7 @@ def _fetch_ahead(factor: Tensor, start: int, count: int, direction: int) -> None
 
 
 @helper
-def _forward(own: Tensor, width: int, height: int, y: Tensor, one: Tile) -> None:
+def _forward(own: Memory, width: int, height: int, y: Memory, one: Lanes) -> None:
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
         _fetch_ahead(own, start * height, (stop - start) * height, 1)
@@ -111,7 +112,7 @@ def _forward(own: Tensor, width: int, height: int, y: Tensor, one: Tile) -> None
 
 
 @helper
-def _backward(own: Tensor, width: int, height: int, y: Tensor, sums: Tensor, one: Tile) -> None:
+def _backward(own: Memory, width: int, height: int, y: Memory, sums: Memory, one: Lanes) -> None:
     for start in range((width - 1) // _BLOCK * _BLOCK, -1, -_BLOCK):
         stop = min(start + _BLOCK, width)
         _fetch_ahead(own, start * height, (stop - start) * height, -1)
@@ -129,7 +130,7 @@ def _backward(own: Tensor, width: int, height: int, y: Tensor, sums: Tensor, one
 
 
 @Kernel
-def _one_column(task: int, panels: Panels, parts: Parts, steps: int, factor: Tensor, sides: _Sides, one: Tile) -> None:
+def _one_column(task: int, panels: Panels, parts: Parts, steps: int, factor: Memory, sides: _Sides, one: Lanes) -> None:
     """A register holds consecutive rows of a panel."""
     share, sums = _share(task, panels, parts, steps, sides, 1), sides.fronts + sides.worker * (panels.tallest + _MARGIN)
     factor, where, y, front = (
@@ -161,18 +162,18 @@ def _one_column(task: int, panels: Panels, parts: Parts, steps: int, factor: Ten
 
 
 class _Form(NamedTuple):
-    in_lanes: Static
-    one: Tile
+    in_lanes: int
+    one: Lanes
 
 
 @helper
-def _entry(factor: Tensor, at: int, in_lanes: int, one: Tile) -> Tile:
+def _entry(factor: Memory, at: int, in_lanes: int, one: Lanes) -> Lanes:
     return load(factor, at * size(one), one, 0) if in_lanes else everywhere(factor, at, one)
 
 
 @helper
 def _forward_in_lanes(
-    panels: Panels, panel: int, rows: Tensor, factor: Tensor, y: Tensor, in_lanes: int, one: Tile
+    panels: Panels, panel: int, rows: Memory, factor: Memory, y: Memory, in_lanes: int, one: Lanes
 ) -> None:
     (first, width, height, _), lanes = panel_of(panels, panel), size(one)
     each, own = lanes if in_lanes else 1, y + first * lanes
@@ -196,7 +197,7 @@ def _forward_in_lanes(
 
 
 @helper
-def _backward_in_lanes(panels: Panels, panel: int, factor: Tensor, y: Tensor, in_lanes: int, one: Tile) -> None:
+def _backward_in_lanes(panels: Panels, panel: int, factor: Memory, y: Memory, in_lanes: int, one: Lanes) -> None:
     (first, width, height, rows), lanes = panel_of(panels, panel), size(one)
     each, own = lanes if in_lanes else 1, y + first * lanes
     for stop in range(width, 0, -4):  # four columns share each load of `y`. In a narrower block, the first repeats
@@ -222,7 +223,7 @@ def _backward_in_lanes(panels: Panels, panel: int, factor: Tensor, y: Tensor, in
 
 @Kernel
 def _many_columns(
-    task: int, panels: Panels, parts: Parts, steps: int, factor: Tensor, sides: _Sides, form: _Form
+    task: int, panels: Panels, parts: Parts, steps: int, factor: Memory, sides: _Sides, form: _Form
 ) -> None:
     """A register holds one unknown: of several systems if the factor is `in_lanes`, or else of several columns."""
     (in_lanes, one), lanes, each = form, size(form.one), sides.size * sides.columns
@@ -262,13 +263,14 @@ def substitute(plan: Symbolic, parts_of: Callable[[bool], Parts], factor: Tensor
     x, threads = empty(b.shape, b), thread_count(max(systems, parts.total))
     y = empty((thread_count(systems) * unknowns + parts.total * parts.tops, lanes), b)
     memory = y, empty((threads, panels.tallest + _MARGIN), b), WORKER
-    sides = _Sides(b, x, b.numel() // (unknowns * columns), unknowns, columns, plan.tree.order, *memory)  # type: ignore[arg-type]
+    sides = _Sides(b, x, b.numel() // (unknowns * columns), unknowns, columns, plan.tree.order, *memory)
     launches = [(systems, _FORWARD | _BACKWARD)]
     if parts.total > 1:
         launches = [(parts.total, _FORWARD), (1, _FORWARD | _BACKWARD | _AT_TOP), (parts.total, _BACKWARD)]
+    form = Static(in_lanes), whole(b.dtype, lanes)
     for tasks, steps in launches:
         if columns == 1 and not in_lanes:
             _one_column(tasks, panels, parts, steps, factor, sides, one_register(b.dtype))
         else:
-            _many_columns(tasks, panels, parts, steps, factor, sides, _Form(Static(in_lanes), whole(b.dtype, lanes)))
+            _many_columns(tasks, panels, parts, steps, factor, sides, _Form._make(form))
     return x

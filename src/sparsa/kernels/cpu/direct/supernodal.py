@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory, Worker
 from sparsa.kernels.cpu.direct.dense import (
     PRODUCT_NUMBERS,
     Product,
@@ -44,17 +45,17 @@ class Symbolic(NamedTuple):
 class Numbers(NamedTuple):
     """For each copy: the matrix, the factor, and `D` as `judged` gives it."""
 
-    values: Tensor
-    factor: Tensor
-    pivots: Tensor
+    values: Memory
+    factor: Memory
+    pivots: Memory
     eps: float  # of the type in which the values were given
 
 
 class _Scratch(NamedTuple):
-    worker: int
-    numbers: Tensor
-    places: Tensor
-    positions: Tensor
+    worker: Worker
+    numbers: Memory
+    places: Memory
+    positions: Memory
 
 
 @helper
@@ -74,7 +75,7 @@ def judged(pivot: float, least: float) -> float:
 
 
 @helper
-def _pack(rows: Tensor, height: int, depth: int, count: int, pivots: Tensor, packed: Tensor, tiles: Tiles) -> None:
+def _pack(rows: Memory, height: int, depth: int, count: int, pivots: Memory, packed: Memory, tiles: Tiles) -> None:
     """`D Lᴴ`, for `count` rows of a panel."""
     one = tiles.one
     for k in range(depth):
@@ -85,7 +86,7 @@ def _pack(rows: Tensor, height: int, depth: int, count: int, pivots: Tensor, pac
 
 
 @helper
-def _first_from(rows: Tensor, low: int, high: int, least: int) -> int:
+def _first_from(rows: Memory, low: int, high: int, least: int) -> int:
     """Where the first row that is at least `least` is, among `rows[low:high]`."""
     if low == high or rows[low] >= least:
         return low
@@ -98,7 +99,7 @@ def _first_from(rows: Tensor, low: int, high: int, least: int) -> int:
 
 
 @helper
-def _assemble(plan: Symbolic, own: Numbers, panel: int, run: tuple, positions: Tensor, tiles: Tiles) -> None:
+def _assemble(plan: Symbolic, own: Numbers, panel: int, run: tuple, positions: Memory, tiles: Tiles) -> None:
     """Put the matrix in a run of a panel's rows, and note the position of each of those."""
     (first, width, height, rows), (low, high), A = panel_of(plan.panels, panel), run, plan.entries
     for row in range(low, high):
@@ -118,7 +119,7 @@ def _assemble(plan: Symbolic, own: Numbers, panel: int, run: tuple, positions: T
 
 @helper
 def _update(
-    panels: Panels, own: Numbers, panel: int, run: tuple, positions: Tensor, product: Product, tiles: Tiles
+    panels: Panels, own: Numbers, panel: int, run: tuple, positions: Memory, product: Product, tiles: Tiles
 ) -> None:
     """Subtract what earlier panels contribute to a run of rows."""
     first, width, height, rows = panel_of(panels, panel)
@@ -167,9 +168,15 @@ def _eliminate(panels: Panels, own: Numbers, panel: int, run: tuple, product: Pr
                 store(column, row, add_outer(one, column + col, 0, rest), high - row)
 
 
+class _Stage(NamedTuple):
+    jobs: Memory
+    start: int
+    length: int
+
+
 @Kernel
 def _factorize(
-    task: int, stage: tuple, is_top: Tensor, plan: Symbolic, numbers: Numbers, scratch: _Scratch, tiles: Tiles
+    task: int, stage: _Stage, is_top: Memory, plan: Symbolic, numbers: Numbers, scratch: _Scratch, tiles: Tiles
 ) -> None:
     panels, unknowns, copy = plan.panels, plan.entries.size, task // stage.length
     job, worker = stage.jobs + (stage.start + task % stage.length) * JOB_WORDS, scratch.worker
@@ -192,19 +199,13 @@ def _factorize(
                 _eliminate(panels, own, panel, run, product, tiles)
 
 
-class _Stage(NamedTuple):
-    jobs: Tensor
-    start: int
-    length: int
-
-
 def factorize(plan: Symbolic, schedule: Schedule, values: Tensor, eps: float) -> Numbers:
     """Factor each row of `values`."""
     copies, unknowns, threads = values.shape[0], plan.entries.size, thread_count(1 << 30)
     factor, pivots = empty((copies, plan.panels.storage), values), empty((copies, unknowns), values, torch.float64)
     numbers, tiles = Numbers(values, factor, pivots, eps), tiles_of(values.dtype)
     scratch = _Scratch(
-        WORKER,  # type: ignore[arg-type]
+        WORKER,
         empty((threads, PRODUCT_NUMBERS), values),
         empty((threads, WIDEST + _RUN), values, torch.int64),
         empty((threads, unknowns), plan.tree.order),

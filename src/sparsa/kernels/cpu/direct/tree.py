@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.direct.arguments import Memory
 from sparsa.kernels.cpu.direct.ordering import minimum_degree
 from sparsa.kernels.cpu.direct.structure import Entries, Structure
 from sparsa.kernels.cpu.runtime import Kernel, words
@@ -25,17 +25,17 @@ class Tree(NamedTuple):
         operations: The sum of their squares.
     """
 
-    order: Tensor
-    rank: Tensor
-    parent: Tensor
-    extent: Tensor
-    counts: Tensor
+    order: Memory
+    rank: Memory
+    parent: Memory
+    extent: Memory
+    counts: Memory
     fill: int
     operations: int
 
 
 @helper
-def _find_parents(A: Entries, order: Tensor, rank: Tensor, parent: Tensor, shortcut: Tensor) -> None:
+def _find_parents(A: Entries, order: Memory, rank: Memory, parent: Memory, shortcut: Memory) -> None:
     """Liu's algorithm: each entry left of the diagonal joins the root above it to this row."""
     for row in range(A.size):
         parent[row] = shortcut[row] = -1
@@ -49,7 +49,7 @@ def _find_parents(A: Entries, order: Tensor, rank: Tensor, parent: Tensor, short
 
 
 @helper
-def _postorder(size: int, parent: Tensor, extent: Tensor, free: Tensor, place: Tensor) -> None:
+def _postorder(size: int, parent: Memory, extent: Memory, free: Memory, place: Memory) -> None:
     """Each node's `place` in a postorder that keeps siblings in order, and the `extent` of its subtree."""
     for node in range(size):
         extent[node] = 1
@@ -67,7 +67,7 @@ def _postorder(size: int, parent: Tensor, extent: Tensor, free: Tensor, place: T
 
 
 @helper
-def _count_columns(A: Entries, tree: Tree, first: Tensor, last_leaf: Tensor, joined: Tensor) -> None:
+def _count_columns(A: Entries, tree: Tree, first: Memory, last_leaf: Memory, joined: Memory) -> None:
     """Gilbert, Ng and Peyton's algorithm. A row of the factor is a subtree, so it adds 1 to the sum under each of its
     nodes if it puts 1 at each of its leaves, and -1 where consecutive leaves meet and above its root.
     """
@@ -91,7 +91,7 @@ def _count_columns(A: Entries, tree: Tree, first: Tensor, last_leaf: Tensor, joi
 
 
 @Kernel
-def _analyse(task: int, A: Entries, given: Tensor, tree: Tree, scratch: Tensor, facts: Tensor) -> None:
+def _analyse(task: int, A: Entries, given: Memory, tree: Tree, scratch: Memory, facts: Memory) -> None:
     size = A.size
     parent, extent, place, first = scratch, scratch + size, scratch + 2 * size, scratch + 3 * size
     for col in range(size):
