@@ -22,33 +22,39 @@ class GIN(nn.Module):
             for _ in range(depth)
         )
 
-    def forward(self, graphs: list[SparseTensor], kinds: Tensor) -> Tensor:
-        A, x = sparsa.block_diag(graphs).to(kinds.device), self.embed(kinds)
+    def forward(self, A: SparseTensor, means: SparseTensor, kinds: Tensor) -> Tensor:
+        """`A` has a loop at each node, and row `g` of `means` averages the nodes of graph `g`."""
+        x = self.embed(kinds)
         for layer in self.layers:
-            x = layer(x + A @ x)
-        return self.classify(sparsa.pool(x, graphs, "mean"))
+            x = layer(A @ x)
+        return self.classify(means @ x)
 
 
 def run(graphs: Graphs, epochs: int, device: str = "cpu") -> float:
-    """The accuracy on a tenth of the graphs, after training on the rest."""
+    """The accuracy on a tenth of the graphs, after training on the rest. A batch is cut out of one large graph."""
+    edges, kinds_of_each, labels_of_each = zip(*graphs)
+    kinds, labels = torch.cat(kinds_of_each).to(device), torch.tensor(labels_of_each, device=device)
+    whole = (sparsa.block_diag(edges) + sparsa.eye(len(kinds))).to(device)
+    members = sparsa.from_csr(torch.tensor([0, *map(len, edges)]).cumsum(0), torch.arange(len(kinds))).to(device)
+    members = members / members.sum(1, keepdim=True)
 
-    def collate(items: Graphs) -> tuple:
-        edges, kinds, labels = zip(*items)
-        return list(edges), torch.cat(kinds).to(device), torch.tensor(labels, device=device)
+    def scores(chosen: Tensor) -> Tensor:
+        means, nodes = members[chosen].compact(1)
+        return model(sparsa.graph.subgraph(whole, nodes).adjacency, means, kinds[nodes])
 
-    train, test = torch.utils.data.random_split(graphs, [0.9, 0.1])
-    model = GIN(max(int(kinds.max()) for _, kinds, _ in graphs) + 1, max(label for *_, label in graphs) + 1).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
+    test, train = torch.randperm(len(graphs)).to(device).tensor_split([len(graphs) // 10])
+    model = GIN(int(kinds.max()) + 1, int(labels.max()) + 1).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.005, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for _ in (progress := trange(epochs, leave=False, disable=None)):
-        for *batch, labels in torch.utils.data.DataLoader(train, 128, shuffle=True, collate_fn=collate):
+        for chosen in train[torch.randperm(len(train))].split(128):
             optimizer.zero_grad()
-            (loss := nn.functional.cross_entropy(model(*batch), labels)).backward()
+            (loss := nn.functional.cross_entropy(scores(chosen), labels[chosen])).backward()
             optimizer.step()
         schedule.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-    *batch, labels = collate(list(test))
-    return (model.eval()(*batch).argmax(1) == labels).float().mean().item()
+    model.eval()
+    return (scores(test).argmax(1) == labels[test]).float().mean().item()
 
 
 if __name__ == "__main__":

@@ -45,9 +45,9 @@ class GIN(graph_classification.GIN):
 
 def with_pyg(given: Molecules, convert: Callable[[nn.Module], nn.Module] = lambda model: model) -> float:
     graphs = [Data(kinds, edges, y=torch.tensor([label])) for edges, kinds, label in given]
-    train, test = torch.utils.data.random_split(graphs, [0.9, 0.1])
+    test, train = ([graphs[n] for n in part] for part in torch.randperm(len(graphs)).tensor_split([len(graphs) // 10]))
     model = GIN(max(int(graph.x.max()) for graph in graphs) + 1, max(int(graph.y) for graph in graphs) + 1)
-    optimizer, training = torch.optim.Adam(model.parameters(), lr=0.005), convert(model)
+    optimizer, training = torch.optim.Adam(model.parameters(), lr=0.005, fused=True), convert(model)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
     for _ in range(EPOCHS):
         for batch in DataLoader(train, 128, shuffle=True):
