@@ -47,7 +47,7 @@ def draw(edges: SparseTensor, clusters: Tensor, labels: Tensor, path: str) -> No
     spots = torch.stack([angles.cos(), angles.sin()], 1) + 0.3 * torch.randn(len(edges), 2)
     places = sparsa.linalg.solve(sparsa.graph.laplacian(edges) + sparsa.diag(degrees), degrees[:, None] * spots)
     colourings = {"Clusters, from the edges alone": clusters, "The true classes": labels}
-    figure = Figure((10, 5), layout="constrained")
+    figure = Figure((10, 5.3), layout="constrained")
     for axes, (title, colours) in zip(figure.subplots(1, 2), colourings.items()):
         axes.add_collection(
             LineCollection(places[edges.triu().indices.T].numpy(), colors="0.8", linewidths=0.2, zorder=0)

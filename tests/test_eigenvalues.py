@@ -220,3 +220,17 @@ def test_errors(route):
         eigh(A, 21)
     with pytest.raises(TypeError, match="floating-point"):
         svd(A.long(), 1)
+
+
+@pytest.mark.parametrize("penalty", [1e12, 1e20])
+def test_a_penalty_on_the_diagonal_removes_its_rows(penalty):
+    A = grid(16).with_diagonal(4 + penalty * (torch.arange(256) < 16).double()).requires_grad_()
+    (w, V), (expected, U) = eigh(A, 3), dense_eigh(A.to_dense()[16:, 16:], 3)
+    assert_close(w, expected)
+    assert_close(*(torch.autograd.grad(loss(*pairs), A.values) for pairs in ((w, V[16:]), (expected, U))))
+
+
+def test_singular_values_far_below_the_largest():
+    D = scattered(250, 200)
+    D[:, 7] *= 1e9
+    assert_close(svd(sparsa.from_dense(D), 4)[1], torch.linalg.svdvals(D)[:4], rtol=1e-6, atol=0)

@@ -167,3 +167,10 @@ def test_strips_multiply_as_compressed_rows_do(dtype):
 def test_float32_reaches_what_rounding_allows(method):
     A, b = grid(300, torch.float32), torch.ones(300**2)
     assert residuals(A, solve(A, b, method=method), b) < 3e-3
+
+
+@each_method
+def test_huge_rows_do_not_hide_the_others(method):
+    penalty = 1.7e30 * (torch.arange(100) < 10).double()
+    A, b = grid(10).with_diagonal(4 + penalty), 1 + penalty * torch.arange(100).double().cos()
+    torch.testing.assert_close(solve(A, b, method=method), solve(A, b, method="cholesky"))

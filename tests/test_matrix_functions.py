@@ -59,6 +59,14 @@ def test_lstsq_that_is_ill_conditioned_and_lacks_rank():
         lstsq(large, x)
 
 
+def test_lstsq_in_float32_with_a_huge_column():
+    D, b = scattered(600, 300).float(), torch.randn(600)
+    D[:, 7] *= 1e4
+    assert_close(
+        lstsq(sparsa.from_dense(D), b), (torch.linalg.pinv(D.double()) @ b.double()).float(), rtol=0, atol=1e-4
+    )
+
+
 def test_lstsq_at_any_scale(route):
     D = scattered(30, 20)
     b = torch.randn(30, 1).double() * torch.tensor([1e6, 1e-12, 0], dtype=torch.float64)

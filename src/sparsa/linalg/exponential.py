@@ -30,7 +30,7 @@ def _reach(systems: Systems, shifts: Tensor) -> float:
     diagonal = diagonal_of(systems)
     product = product_of(systems._replace(values=systems.values.abs()), is_repeated=False)
     correction = (diagonal - shifts).abs() - diagonal.abs()
-    sums, logarithms = torch.ones_like(correction), []
+    sums, logarithms = torch.ones_like(correction), list[Tensor]()
     for _ in range(_POWER + 1):
         sums = torch.addcmul(product(sums), correction, sums)
         largest = sums.amax(1, keepdim=True).clamp(min=torch.finfo(sums.dtype).tiny)
@@ -134,7 +134,7 @@ class _Exponential(torch.autograd.Function):
         (values, b), series = ctx.saved_tensors, ctx.series
         if not ctx.needs_input_grad[0]:
             return None, _evolved(series, values, grad, adjoint=True), None
-        step, back, total = _Stepper(series, values), _Stepper(series, values, adjoint=True), 0
+        step, back, total = _Stepper(series, values), _Stepper(series, values, adjoint=True), torch.zeros_like(values)
         weights, wide = _pairings(series.degree, b), (*b.shape[:2], b.shape[2] * (series.degree + 1))
         for x in _backwards(step, b, series.steps):
             of_grad, of_x = torch.stack([*back.terms(grad * back.growth)], 3), torch.stack([*step.terms(x)], 3)

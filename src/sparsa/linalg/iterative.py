@@ -1,5 +1,6 @@
 """The iterative methods of `solve`."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from sparsa.linalg.krylov import bicgstab as bicgstab_cycle
 from sparsa.linalg.krylov import cg as cg_cycle
 from sparsa.linalg.krylov import gmres as gmres_cycle
 from sparsa.linalg.krylov import minres as minres_cycle
-from sparsa.linalg.krylov.convergence import Failure, converge, tolerance_for
+from sparsa.linalg.krylov.convergence import Failure, converge, converge_in_each_row, tolerance_for
 from sparsa.linalg.krylov.cycles import Cycle, Operator
 from sparsa.linalg.krylov.operators import product_of, weights_of
 from sparsa.linalg.systems import Options, Solver, Systems
@@ -40,7 +41,11 @@ class _Iteration(NamedTuple):
         adjoint = adjoint and not method.is_hermitian
         operator = Operator(product_of(systems, adjoint), weights.conj_physical() if adjoint else weights)
         tolerance = tolerance_for(b.dtype, systems.size, options.rtol, options.maxiter)
-        return converge(method.cycle, operator, b, tolerance, self._error, x0)
+        solve = partial(converge, method.cycle, operator, tolerance=tolerance, error=self._error)
+        if options.rtol is not None:
+            return solve(b, x0=x0)
+        rows = operator if options.preconditioner else operator._replace(precondition=weights_of(systems))
+        return converge_in_each_row(solve, rows, b, solve(b, x0=x0), tolerance, self._error)
 
     def _error(self, failure: Failure) -> Exception:
         self.systems.require_finite()

@@ -47,14 +47,18 @@ class _Problem:
     """Right-hand sides of norm 1 or 0, for matrices or their adjoints whose entries are exact to within `eps`."""
 
     def __init__(self, systems: Systems, b: Tensor, adjoint: bool, eps: float) -> None:
-        self.systems, self.adjoint, self.eps, self.tolerance = systems, adjoint, eps, _ROUNDINGS * eps
+        self.systems, self.adjoint, self.eps = systems, adjoint, eps
         self.product, self.transposed = product_of(systems, adjoint), product_of(systems, not adjoint)
         self.operator, self.unknowns = (
             Operator(self.product, self.transposed),
             systems.pattern.grid[-2 if adjoint else -1],
         )
-        rows, cols = (absolute_sums(systems, side).amax(1, keepdim=True) for side in (False, True))
-        self.bound, scales = (rows * cols).sqrt(), scales_of(self.operator, b)  # at least the largest singular value
+        rows, cols = absolute_sums(systems, adjoint), absolute_sums(systems, not adjoint)
+        self.bound = (rows.amax(1, keepdim=True) * cols.amax(1, keepdim=True)).sqrt()  # of the singular values
+        # The rounding of the entries as they were given counts at the size of a typical column, not of the largest.
+        typical = (cols.median(1, keepdim=True).values / self.bound).nan_to_num(0).clamp(max=1)
+        self.tolerance = _ROUNDINGS * (eps * typical).clamp(min=torch.finfo(b.dtype).eps)
+        scales = scales_of(self.operator, b)
         sizes = self.operator.norms(b := (b / scales).where(scales.isfinite(), 0))
         self.b, self.scales = b / sizes.where(sizes > 0, 1), sizes * scales
         self.failed = torch.ones_like(sizes, dtype=torch.bool)
@@ -65,7 +69,7 @@ class _Problem:
         return None if self.failed.any() else x * self.scales
 
     def iterated(self, steps: int) -> Tensor | None:
-        b, goal = self.b, torch.full_like(self.scales, self.tolerance**2)
+        b, goal = self.b, self.tolerance.square().expand(self.scales.shape)
         variables = self.operator.variables(b, goal, "q", "alpha beta gamma flat")
         variables.vectors.update({name: zeros((len(b), self.unknowns, b.shape[2]), b) for name in ("x", "p", "slope")})
         variables.scalars["flat"] += (self.tolerance * self.bound).square()
@@ -87,7 +91,7 @@ class _Problem:
         weights = diagonal_of(gram)
         least = inverse(weights * inverse(weights.sqrt() * fixed_random(gram.size, 1, weights)))
         image = (self.product if is_tall else self.transposed)(least)
-        if not (norms(image) > max(1 / _WORST_CONDITION, self.tolerance) * norms(weights.sqrt() * least)).all():
+        if not (norms(image) > max(1 / _WORST_CONDITION, _ROUNDINGS * self.eps) * norms(weights.sqrt() * least)).all():
             return None
         x = self.b.new_zeros(len(self.b), self.unknowns, self.b.shape[2])
         for _ in range(_REFINEMENTS):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from sparsa.distributed import products
 from sparsa.distributed.ranks import local_rows, sharded_by_row
 from sparsa.distributed.tensor import ShardedPattern, ShardedTensor
 from sparsa.linalg.iterative import cg
-from sparsa.linalg.krylov.convergence import Failure, converge, tolerance_for
+from sparsa.linalg.krylov.convergence import Failure, converge, converge_in_each_row, tolerance_for
 from sparsa.linalg.krylov.cycles import Operator
 from sparsa.linalg.krylov.operators import is_jacobi
 from sparsa.linalg.randomness import fixed_random
@@ -31,8 +32,9 @@ class _Solver:
             self._require_hermitian()
         sizes = SparseTensor(pattern.local, values).diagonal(self.plan.own.start).to_dense().abs()[None, :, None]
         mean = self._total(sizes.sum(1, keepdim=True)) / max(pattern.shape[0], 1)
-        is_used = (sizes > 0) & is_jacobi(options.preconditioner)
-        self.weights = sizes.where(is_used, mean.where(mean > 0, 1)).reciprocal()
+        mean = mean.where(mean > 0, 1)
+        self.jacobi = sizes.where(sizes > 0, mean).reciprocal()
+        self.weights = self.jacobi if is_jacobi(options.preconditioner) else mean.reciprocal()
 
     def _in_full_precision(self) -> torch.autocast:
         return torch.autocast(self.values.device.type, enabled=False)
@@ -61,8 +63,14 @@ class _Solver:
 
         operator = Operator(self._product, self.weights, self._total)
         tolerance = tolerance_for(b.dtype, self.pattern.shape[0], self.options.rtol, self.options.maxiter)
+        solve = partial(converge, cg.cycle, operator, tolerance=tolerance, error=error)
         with self._in_full_precision():
-            return converge(cg.cycle, operator, b[None], tolerance, error, None if x0 is None else x0[None])[0]
+            x = solve(b[None], x0=None if x0 is None else x0[None])
+            if self.options.rtol is None:
+                x = converge_in_each_row(
+                    solve, operator._replace(precondition=self.jacobi), b[None], x, tolerance, error
+                )
+        return x[0]
 
 
 class _Solve(torch.autograd.Function):

@@ -9,6 +9,7 @@ from sparsa.arguments import broadcast
 from sparsa.entries import check_sparse
 from sparsa.linalg.eigen.gradient import Lowest
 from sparsa.linalg.eigen.pencils import Gram, Hermitian, Pencil, tie_width
+from sparsa.linalg.krylov.operators import diagonal_of
 from sparsa.linalg.rectangles import check_matrices, scaled, times
 from sparsa.linalg.shapes import check_square
 from sparsa.linalg.systems import Systems
@@ -33,6 +34,17 @@ def _lowest(kind: type[Pencil], systems: list[Systems], count: int, dtype: torch
         return nothing.real.reshape(first.items, count), nothing.reshape(first.items, first.size, count)
     tolerance = 1e-10 if dtype.to_real() == torch.float64 else 1e-6
     return Lowest.apply(kind([each.pattern for each in systems], count, tolerance), *(each.values for each in systems))
+
+
+def _by_diagonal(systems: Systems, scales: Tensor) -> tuple[Systems, Tensor]:
+    """Scaled again, so that a typical diagonal entry is near 1 even if a few are huge, as a penalty makes them."""
+    if not systems.size:
+        return systems, scales
+    sizes = diagonal_of(systems._replace(values=systems.values.detach())).abs()
+    least = torch.finfo(sizes.dtype).eps ** 2
+    typical = sizes.where(sizes > least, torch.nan).nanmedian(1).values.nan_to_num(1, 1).log2().floor().exp2()
+    each = typical[0] if systems.items == 1 else typical[systems.entry_items(), 0]
+    return systems._replace(values=systems.values / each), scales * typical
 
 
 def _map_eigh(axis: Axis, call: object, A: object, k: int, *, M: object = None, largest: bool = False) -> object:
@@ -68,7 +80,7 @@ def eigh(A: SparseTensor, k: int, *, largest: bool = False, M: SparseTensor | No
             raise ValueError(f"M must be of the size of A, but their shapes are {tuple(M.shape)} and {tuple(A.shape)}")
         matrices = [each.expand(*broadcast(A.shape, M.shape)) for each in (A, M)]
     dtype, batch = torch.promote_types(A.dtype, matrices[-1].dtype), matrices[0].shape[:-2]
-    systems, scales = map(list, zip(*(scaled(each, dtype, "eigh") for each in matrices)))
+    systems, scales = map(list, zip(*(_by_diagonal(*scaled(each, dtype, "eigh")) for each in matrices)))
     if largest:
         systems[0] = systems[0]._replace(values=-systems[0].values)
     w, V = _lowest(Hermitian, systems, count, dtype)

@@ -23,7 +23,7 @@ def _chebyshev(operator: Linear, centre: float, radius: float, degree: int, x: T
 
 
 def largest_vectors(method: Lanczos, entries: int, restarts: int) -> Pairs:
-    """What `method` finds, but with other values. Its operator reads so many `entries`, and is of about norm 1.
+    """What `method` finds, but with other values. Its operator reads so many `entries`.
 
     A short run's values are no higher than the true ones, so all that is below its last wanted one can be damped.
     The degree is odd, so whatever lies under the damped interval stays under it.
@@ -32,7 +32,7 @@ def largest_vectors(method: Lanczos, entries: int, restarts: int) -> Pairs:
     if degree >= 3 and method.like.real.itemsize == 8:
         top, last, bottom = method.estimates()
         centre, radius = (last + bottom) / 2 - _MARGIN * (last - bottom), (last - bottom) / 2
-        if radius > _MARGIN * max(top - bottom, abs(centre), 1e-8):
+        if 1e10 > radius > _MARGIN * max(top - bottom, abs(centre), 1e-8):  # its powers must stay in range
             degree = min(degree, int(math.acosh(_LARGEST_GROWTH) / math.acosh((top - centre) / radius)))
             polynomial = partial(_chebyshev, method.operator, centre, radius, degree - 1 | 1)
             method = method._replace(operator=polynomial)

@@ -19,7 +19,7 @@ class Lanczos(NamedTuple):
     """The `count` largest eigenvalues of `operator`, which is self-adjoint under `mass` and acts on `size` rows.
 
     It wants residuals of `tolerance` times the eigenvalue. If the operator is the inverse of a positive definite
-    matrix, `inverted_norm` is about the norm of that, whose rounding limits what there is to resolve.
+    matrix, `inverted_norm` is the size of a typical row of that, whose rounding limits what there is to resolve.
     """
 
     operator: Linear

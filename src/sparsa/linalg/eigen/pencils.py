@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sparsa.linalg.eigen.filters import largest_vectors
 from sparsa.linalg.eigen.lanczos import Lanczos
 from sparsa.linalg.eigen.problem import Problem, inverse_of, is_affordable, shifted
 from sparsa.linalg.eigen.search import lowest
@@ -199,11 +198,26 @@ class Gram(Pencil):
         return -S.square(), Vh.mH
 
     def _search(self, *item: Systems) -> Pairs:
+        """Squares drown the values far below the largest, so those are sought again beside the ones found."""
+        like, eps = item[0].values, torch.finfo(item[0].values.dtype).eps
         product, adjoint = (on_one_item(product_of(item[0], is_adjoint)) for is_adjoint in (False, True))
-        method = Lanczos(lambda x: adjoint(product(x)), self.size, self.count, self.tolerance, item[0].values)
-        _, V, has_converged = largest_vectors(method, 2 * item[0].pattern.nnz, _GRAM_RESTARTS)
-        _, S, Vh = torch.linalg.svd(product(V), full_matrices=False)  # squares would lose the small values
-        return Pairs(-S.square(), V @ Vh.mH, has_converged)
+        found = like.new_empty(self.size, 0)
+
+        def beside(x: Tensor) -> Tensor:
+            return x - found @ (found.mH @ x) if found.numel() else x
+
+        def gram(x: Tensor) -> Tensor:
+            return beside(beside(adjoint(product(beside(x)))))
+
+        while True:
+            known = found.shape[1]
+            _, V, has_converged = Lanczos(gram, self.size, self.count - known, self.tolerance, like).run(_GRAM_RESTARTS)
+            V = torch.linalg.qr(torch.cat([found, V], 1)).Q if known else V
+            _, S, Vh = torch.linalg.svd(product(V), full_matrices=False)
+            V, resolved = V @ Vh.mH, int((eps**0.2 * S[known] < S).sum())
+            if resolved == self.count or S[known] <= _TIE * eps * S[0] or not has_converged:
+                return Pairs(-S.square(), V, has_converged)
+            found = V[:, :resolved]
 
     def _preconditioner(self, w: Tensor, *systems: Systems) -> Map | Tensor:
         return w.new_ones(len(w), self.size, 1)

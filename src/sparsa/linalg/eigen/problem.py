@@ -14,7 +14,7 @@ from sparsa.linalg.krylov.operators import absolute_sums, diagonal_of, diagonal_
 from sparsa.linalg.shapes import as_systems
 from sparsa.linalg.systems import Systems
 from sparsa.ops.shape.triangles import diagonal_pattern
-from sparsa.primitives.recurrences import Map, sums_of_squares
+from sparsa.primitives.recurrences import Map, dot
 
 # Multiply-adds of a factorization for each stored entry. Products alone take about as long as this many.
 _AFFORDABLE = 5e4
@@ -81,13 +81,20 @@ class Problem:
         return diagonal_of(self.A).real.flatten() / (1 if self.M is None else diagonal_of(self.M).real.flatten())
 
     @cached_property
-    def _norms(self) -> tuple[Tensor, Tensor | int]:
-        return absolute_sums(self.A).max(), 1 if self.M is None else absolute_sums(self.M).max()
+    def _sizes(self) -> tuple[Tensor, Tensor | int]:
+        return absolute_sums(self.A)[0], 1 if self.M is None else absolute_sums(self.M).max()
 
     def residuals(self, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`A x - λ M x` for each pair; its norm over that of `M x`; and `‖A‖ + |λ| ‖M‖` in the same units."""
-        weighted = self.mass(vectors)
+        """`A x - λ M x` for each pair; its norm over that of `M x`; and in the same units, the size of its terms.
+
+        A huge row counts only as far as `x` reaches it. A typical one, of size 1, always does.
+        """
+        weighted, (rows, of_M) = self.mass(vectors), self._sizes
         residuals = torch.addcmul(self.matrix(vectors), weighted, values, value=-1)
-        of_residuals, of_vectors = (sums_of_squares(x[None]).flatten().sqrt() for x in (residuals, vectors))
-        units = of_vectors if self.M is None else sums_of_squares(weighted[None]).flatten().sqrt()
-        return residuals, of_residuals / units, (self._norms[0] + values.abs() * self._norms[1]) * of_vectors / units
+        of_residuals, of_vectors, of_terms = map(_norms, (residuals, vectors, rows * vectors))
+        units = of_vectors if self.M is None else _norms(weighted)
+        return residuals, of_residuals / units, (of_terms + (1 + values.abs() * of_M) * of_vectors) / units
+
+
+def _norms(x: Tensor) -> Tensor:
+    return dot(x[None], x[None]).real.flatten().sqrt()

@@ -39,7 +39,7 @@ def _inverted(problem: Problem, count: int, shift: float, restarts: int) -> Pair
     """By shift and invert, unless the shift is not below the spectrum."""
     if (inverse := inverse_of(problem.shifted(shift))) is None:
         return None
-    solve, mass, norm = on_one_item(inverse), problem.mass, float(problem.quotients.max()) - shift
+    solve, mass, norm = on_one_item(inverse), problem.mass, float(problem.quotients.median()) - shift
     method = Lanczos(lambda x: solve(mass(x)), problem.A.size, count, problem.tolerance, problem.like, mass, norm)
     return _refined(problem, method.run(restarts))
 

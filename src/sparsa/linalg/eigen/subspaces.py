@@ -56,7 +56,7 @@ def orthonormal(w: Tensor, gram: Tensor, taken: Tensor, basis: Tensor, mass: Lin
         has_cancelled = ~(squares > np.square(abs(taken.numpy(force=True))).sum(0))
         is_lost = has_cancelled if passes >= _PASSES_TO_DOUBT else ~(squares > torch.finfo(w.dtype).tiny)
         if is_lost.any():
-            w = w.where(torch.from_numpy(~is_lost).to(w.device), fixed_random(*w.shape, w, seed + passes))
+            w = w.where(torch.from_numpy(~is_lost).to(w.device), fixed_random(len(w), w.shape[1], w, seed + passes))
         else:
             scales = squares**-0.5
             values, vectors = np.linalg.eigh(products * scales * scales[:, None])

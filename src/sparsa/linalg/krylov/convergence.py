@@ -1,5 +1,6 @@
 """Runs a method until the true residual of each column is small, or says why it is not."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from sparsa.linalg.krylov.cycles import Cycle, Operator
 
 _GAINED = 0.9  # a restart that leaves more of the residual than this is the last
 _NEARLY = 100
+_CORRECTIONS, _ROUNDINGS = 4, 8
 _POLISH = 0.1  # how far a cycle goes once rounding has parted its residual from the true one
 _STEPS_PER_ROW, _LEAST_STEPS = 10, 1000
 
@@ -106,3 +108,33 @@ def converge(
             Failure(item, column, float(best.norms[at] / sizes[at]), bool(arrived[at]), bool(stuck[at]), tolerance)
         )
     return best.x * scales  # a column that is not finite gets 0 * inf or 0 * nan
+
+
+def converge_in_each_row(
+    solve: Callable[[Tensor], Tensor],
+    rows: Operator,
+    b: Tensor,
+    x: Tensor,
+    tolerance: Tolerance,
+    error: Callable[[Failure], Exception],
+) -> Tensor:
+    """`x`, corrected by `solve` until the residual is also small under the preconditioner of `rows`, a diagonal.
+
+    A few huge rows, such as a penalty on a boundary, would otherwise be all that the norm of the residual sees.
+    """
+    eps, scales = torch.finfo(b.dtype).eps, scales_of(rows, b)
+    weighted_scales = scales_of(rows, weighted := rows.preconditioned(b))
+    sizes, weighted_sizes = rows.norms(b / scales), rows.norms(weighted / weighted_scales)
+    for corrections in range(_CORRECTIONS + 1):
+        r = b - rows.product(x)
+        residuals = rows.norms(rows.preconditioned(r) / weighted_scales) / weighted_sizes
+        is_off = residuals > _NEARLY * (rows.norms(r / scales) / sizes).clamp(min=10 * tolerance.rtol)
+        if not is_off.any():
+            return x
+        if corrections < _CORRECTIONS:
+            with contextlib.suppress(torch.linalg.LinAlgError):  # what a singular system leaves may be inconsistent
+                x = x + solve(r.where(is_off & (r.abs() > _ROUNDINGS * eps * b.abs()), 0))
+    if not len(failed := (is_off & (residuals > tolerance.loosest)).nonzero()):
+        return x
+    at = item, _, column = tuple(failed[0].tolist())
+    raise error(Failure(item, column, float(residuals[at]), True, False, tolerance))

@@ -17,7 +17,7 @@ from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, compressed, share, task_count
 from sparsa.kernels.cpu.simd import fma, load, size, store
 from sparsa.kernels.cpu.tiles import lanes_of, whole
-from sparsa.kernels.memory import empty
+from sparsa.kernels.memory import empty, index_dtype
 
 _FEWEST_ENTRIES = 4096  # in a matrix: for fewer, a launch takes longer than the product
 _MOST_STRIPS = 512  # in a slice
@@ -126,9 +126,8 @@ _plan_kernel, _pack_kernel, _multiply_kernel = Kernel(_plan), Kernel(_pack), Ker
 
 def _strips(rows: Rows, lanes: int) -> Strips | None:
     slices, tasks, like = -(-rows.count // lanes), task_count(rows.nnz), rows.indptr
-    strips = Strips(
-        slices, like.new_zeros(slices + 1, dtype=torch.int64), empty((_room(rows.nnz, lanes) + 1,), rows.cols)
-    )  # type: ignore[arg-type]
+    bounds, room = like.new_zeros(slices + 1, dtype=torch.int64), _room(rows.nnz, lanes) + 1
+    strips = Strips(slices, bounds, empty((room,), like, index_dtype(rows.col_count)))
     covered = like.new_zeros(tasks, dtype=torch.int64)
     _plan_kernel(tasks, tasks, compressed(rows), strips, lanes, rows.col_count, covered)
     strips.bounds.cumsum_(0)
