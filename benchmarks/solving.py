@@ -243,9 +243,7 @@ def small_systems(device: str) -> Iterator[Contest]:
         yield Contest(f"poisson_{side}^{dims}", ours, peers, tolerance=1e-8)
 
 
-@row(
-    "Solves with a kept factor, triangular solves and logdet, against SciPy", 1, covers="factor logdet solve_triangular"
-)
+@row("Solves with a kept factor, triangular solves and logdet, against SciPy", covers="factor logdet solve_triangular")
 def others(device: str) -> Iterator[Contest]:
     for name, matrix, b in _systems(device, hermitian=True, largest=6e4):
         A, by_columns, many = sparsa.from_scipy(matrix), matrix.tocsc(), torch.randn(len(b), 16, dtype=b.dtype)

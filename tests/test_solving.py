@@ -272,6 +272,8 @@ def test_a_determinant_is_refused_where_large_rows_hide_a_zero_pivot(is_symmetri
         W = W + W.T if is_symmetric else W
         with pytest.raises(LinAlgError, match="singular"):
             logdet(sparsa.from_dense(W.fill_diagonal_(0).sum(1).diag() - W))
+    with pytest.raises(LinAlgError, match="singular"):
+        logdet(matrix([[1000.1, -1000, -0.1], [-1000, 1000, 0], [-0.1, 0, 0.1]], dtype=dtype))
     growing = sparsa.diags([-6.0, 2.0], [-1, 0], (20, 20)).to(dtype)  # ill-conditioned, but not its determinant
     assert logdet(growing).exp().item() == pytest.approx(2**20, rel=1e-5)
 
