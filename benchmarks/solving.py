@@ -101,21 +101,12 @@ def definite(device: str) -> Iterator[Contest]:
         yield _first_solve(name, matrix, b, _cholmod(matrix, b), "cholesky")
 
 
-def _against_superlu(systems: Iterator[tuple[str, Matrix, Tensor]]) -> Iterator[Contest]:
-    for name, matrix, b in systems:
-        panels = {"SciPy": {}, "SciPy, narrow panels": {"relax": 1, "panel_size": 2}}
+@row("One positive definite solve, ordering included, against SuperLU", 3, slow=True)
+def definite_by_lu(device: str) -> Iterator[Contest]:
+    for name, matrix, b in _systems(device, hermitian=True):
+        panels: dict[str, dict] = {"SciPy": {}, "SciPy, narrow panels": {"relax": 1, "panel_size": 2}}
         peers = {peer: _superlu(matrix, b, **SYMMETRIC, **settings) for peer, settings in panels.items()}
         yield _first_solve(name, matrix, b, peers, "cholesky")
-
-
-@row("One positive definite solve, ordering included, against SuperLU", 3)
-def definite_by_lu(device: str) -> Iterator[Contest]:
-    return _against_superlu(_systems(device, hermitian=True, grids=GRIDS[:-1]))
-
-
-@row("One positive definite solve on 40³ points, against SuperLU", 3, slow=True)
-def cube_by_lu(device: str) -> Iterator[Contest]:
-    return _against_superlu(case for case in _systems(device, hermitian=True, grids=GRIDS[-1:]) if "^" in case[0])
 
 
 @row("One general solve, against splu", 0.9)

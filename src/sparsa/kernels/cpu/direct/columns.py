@@ -99,36 +99,53 @@ def equilibrated(columns: Columns, values: Tensor, cols: Tensor, least: float) -
     return out, facts[0], not facts[1]
 
 
+@helper
+def _augment(A: Entries, root: int, phase: int, scratch: Memory) -> bool:
+    """Search depth first from a row for a free column, looking ahead for one at each step, and shift along the path."""
+    size = A.size
+    holder, seen, unlooked = scratch, scratch + size, scratch + 2 * size
+    path, untried = scratch + 3 * size, scratch + 4 * size
+    depth, path[0], untried[0] = 0, root, A.indptr[root]
+    while depth >= 0:
+        row = path[depth]
+        while unlooked[row] < A.indptr[row + 1] and holder[A.cols[unlooked[row]]] >= 0:
+            unlooked[row] += 1
+        if unlooked[row] < A.indptr[row + 1]:
+            holder[A.cols[unlooked[row]]] = row
+            for step in range(depth):
+                holder[A.cols[untried[step] - 1]] = path[step]
+            return True
+        at = untried[depth]
+        while at < A.indptr[row + 1] and seen[A.cols[at]] == phase:
+            at += 1
+        if at == A.indptr[row + 1]:
+            depth -= 1
+        else:
+            untried[depth], seen[A.cols[at]], row = at + 1, phase, holder[A.cols[at]]
+            depth += 1
+            path[depth], untried[depth] = row, A.indptr[row]
+    return False
+
+
 @Kernel
 def _match(task: int, A: Entries, scratch: Memory, lacking: Memory) -> None:
-    """Duff's search: from each row in turn, depth first for a free column, looking ahead for one at each step."""
-    size = A.size
-    holder, seen, path = scratch, scratch + size, scratch + 2 * size
-    untried, unlooked = scratch + 3 * size, scratch + 4 * size
-    for row in range(size):
+    """Pothen and Fan's algorithm: the searches of one phase share their marks, so a phase reads each entry once."""
+    holder, seen, unlooked, waiting = scratch, scratch + A.size, scratch + 2 * A.size, scratch + 5 * A.size
+    count = phase = 0
+    for row in range(A.size):
         holder[row], seen[row], unlooked[row] = row if A.diagonal[row] >= 0 else -1, -1, A.indptr[row]
-    for root in range(size):
-        depth, path[0], untried[0] = 0 if A.diagonal[root] < 0 else -1, root, A.indptr[root]
-        while depth >= 0:
-            row = path[depth]
-            while unlooked[row] < A.indptr[row + 1] and holder[A.cols[unlooked[row]]] >= 0:
-                unlooked[row] += 1
-            if unlooked[row] < A.indptr[row + 1]:
-                holder[A.cols[unlooked[row]]] = row
-                for step in range(depth):
-                    holder[A.cols[untried[step] - 1]] = path[step]
-                break
-            if untried[depth] == A.indptr[row + 1]:
-                if depth == 0:
-                    lacking[0] = root
-                    return
-                depth -= 1
-            else:
-                col = A.cols[untried[depth]]
-                untried[depth] += 1
-                if seen[col] != root and holder[col] != row:
-                    depth, seen[col] = depth + 1, root
-                    path[depth], untried[depth] = holder[col], A.indptr[holder[col]]
+        waiting[count] = row
+        count += A.diagonal[row] < 0
+    while count:
+        left = 0
+        for turn in range(count):
+            if not _augment(A, waiting[turn], phase, scratch):
+                waiting[left] = waiting[turn]
+                left += 1
+        if left == count:
+            lacking[0] = waiting[0]
+            return
+        count, phase = left, phase + 1
 
 
 def unmatched_row(structure: Structure) -> int | None:
@@ -137,5 +154,5 @@ def unmatched_row(structure: Structure) -> int | None:
     SciPy's `maximum_bipartite_matching` can take several times as long as the factorization.
     """
     lacking = words([-1])
-    _match(1, structure.entries, empty((5 * structure.size,), structure.entries.indptr, torch.int64), lacking)
+    _match(1, structure.entries, empty((6 * structure.size,), structure.entries.indptr, torch.int64), lacking)
     return None if lacking[0] < 0 else lacking[0]
