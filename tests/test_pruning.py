@@ -371,3 +371,31 @@ def test_a_tenth_of_the_weights_take_a_sixth_on_disk_and_a_third_in_memory(shape
         for tokens in (1, 7, 300):
             layer(torch.ones(tokens, shape[0]))
     assert dense / 4 < _bytes_held(layer) <= dense / 3
+
+
+def test_values_that_were_pruned_again_come_back_dense():
+    layer, x = sparsify(_zeroed(nn.Linear(10, 20))), torch.randn(3, 10)
+    prune.l1_unstructured(layer.weight, "values", 0.5)
+    expected = layer(x)
+    assert_close(densify(layer)(x), expected)
+    assert layer.weight.requires_grad and layer.weight.count_nonzero() == 20
+
+
+def test_a_weight_that_was_read_copies_and_saves_as_a_plain_tensor():
+    layer, file = _zeroed(nn.Linear(10, 20)), io.BytesIO()
+    expected, weight = layer.weight.detach().clone(), sparsify(layer).weight
+    torch.save(weight.data, file)
+    file.seek(0)
+    for read in (torch.load(file), copy.deepcopy(weight.data), torch.stack(list(weight))):
+        assert type(read) is torch.Tensor and torch.equal(read, expected)
+    assert len(weight) == 20
+
+
+def test_a_refused_write_leaves_the_layer_working():
+    layer, x = sparsify(_zeroed(nn.Linear(10, 20))), torch.randn(3, 10)
+    expected = layer(x)
+    with pytest.raises(TypeError, match="densify"):
+        layer.weight = nn.Parameter(torch.ones(20, 10))
+    with pytest.raises(ValueError, match="read-only"):
+        layer.weight.detach().numpy()[0] = 1
+    assert_close(layer(x), expected)

@@ -116,11 +116,13 @@ def densify(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     layers = [module for module in model.modules() if type(module) is SparseLinear]
-    sparse = {id(layer.weight.values): layer.weight for layer in layers}
-    dense = {key: nn.Parameter(_dense(weight), weight.values.requires_grad) for key, weight in sparse.items()}
+    # Under a mask from `prune`, `values` is made anew in each call, from the parameter that is tied or frozen.
+    sources = {layer: next(layer.weight.parameters(), layer.weight.values) for layer in layers}
+    sparse = {source: layer.weight for layer, source in sources.items()}
+    dense = {source: nn.Parameter(_dense(weight), source.requires_grad) for source, weight in sparse.items()}
     with undone_on_error(model):
         for layer in layers:
-            become_dense(layer, dense[id(layer.weight.values)])
+            become_dense(layer, dense[sources[layer]])
             for name in pruning_hooks(layer):
                 prune.remove(layer, name)
         for module in model.modules():

@@ -98,6 +98,14 @@ class SparseLinear(torch.nn.Module):
         items = x.unbind()  # as `TransformerEncoder` passes a padded batch
         return torch.nested.as_nested_tensor(self.forward(torch.cat(items)).split([len(item) for item in items]))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, (Tensor, SparseTensor)):  # torch would drop the sparse weight for it
+            raise TypeError(
+                "a sparse layer's weight must be a SparseParameter: "
+                "write to weight.values, or call sparsa.nn.densify(model) first"
+            )
+        super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if (mask := self._buffers.pop("mask", None)) is not None:  # pickled whole, in format version 1

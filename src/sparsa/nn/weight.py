@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.nn import functional
 
@@ -36,6 +37,8 @@ class _DenseCopy(Tensor):
             result = function(*args, **(kwargs or {}))
             if versions != [version_of(copy) for copy in copies]:
                 _refuse_write()
+            if isinstance(result, ndarray):
+                result.flags.writeable = result.flags.owndata
 
             def guarded(tensor: Tensor) -> Tensor:
                 is_view = tensor.layout == torch.strided and any(
@@ -44,6 +47,12 @@ class _DenseCopy(Tensor):
                 return tensor.as_subclass(cls) if is_view else tensor
 
             return pytree.tree_map_only(Tensor, guarded, result)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # a plain tensor, which loads with `weights_only`
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -92,6 +101,9 @@ class ConvertedWeight(SparseParameter):
         grad = self.values.grad
         return None if grad is None else self().with_values(grad).to_dense().as_subclass(_DenseCopy)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def __getattr__(self, name: str) -> Any:
         if name in _FACTS:
             return getattr(self.values.new_empty(()).expand(self.shape), name)
@@ -118,7 +130,7 @@ class ConvertedWeight(SparseParameter):
 
 
 _TENSOR_NAMES = frozenset(name for name in dir(Tensor) if not name.startswith("_")) - {"values", "name", "names"}
-for _name in "float double half bfloat16 type cpu cuda __getitem__ __neg__ __abs__".split():
+for _name in "float double half bfloat16 type cpu cuda __getitem__ __iter__ __neg__ __abs__".split():
     setattr(ConvertedWeight, _name, _forwarded(_name))
 for _name in _OPERATORS.split():
     setattr(ConvertedWeight, f"__{_name}__", _operator(f"__{_name}__"))
