@@ -235,3 +235,29 @@ def test_a_missing_name_gives_our_word():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("scalar", [np.True_, np.complex64(2j), np.uint64(2), np.float16(2)])
+def test_a_scalar_of_numpys_is_a_number(scalar):
+    B, number = A.to(torch.complex64), scalar.item()
+    for function in (operator.mul, operator.truediv, operator.eq, lambda X, s: s * X):
+        check(function(A, scalar), function(dense(A), number))
+    check(B.masked_fill(A > 1, scalar), dense(B).masked_fill(dense(A) > 1, number))
+    B[0, 1] = scalar
+    assert B[0, 1] == number
+
+
+def test_an_array_that_is_reversed_along_a_dimension_of_size_1():
+    check(A @ np.array([[1], [10]], "f")[:, ::-1], torch.tensor([[1.0], [32]]))
+    check(A * np.array([2], "f")[::-1], 2 * dense(A))
+
+
+def test_a_matrix_of_scipys_is_refused_with_the_mend():
+    S = sp.eye_array(2).tocsr()
+    for mix in (lambda: A @ S, lambda: sparsa.bmat([[A, S]]), lambda: A.clone().__setitem__(..., S)):
+        with pytest.raises(TypeError, match="from_scipy"):
+            mix()
+
+
+def test_the_variance_of_a_full_row_whose_mean_has_no_square():
+    check(matrix([[1e20, 1e20], [0, 2]]).var(1), torch.tensor([0.0, 2]))

@@ -90,6 +90,17 @@ def unexpanded(data: Any) -> Any:
     return data[(*[slice(None if stride else 1) for stride in strides], ...)]
 
 
+def _is_shareable(array: np.ndarray) -> bool:
+    """Whether torch can use an array's memory. NumPy's flags overlook the stride of a dimension of size 1."""
+    has_plain_strides = all([stride >= 0 and not stride % max(array.itemsize, 1) for stride in array.strides])
+    return array.flags.carray and array.dtype.isnative and has_plain_strides
+
+
+def scipy_mend(operand: object) -> str:
+    """What to add to the refusal of an operand, if it is one of SciPy's sparse matrices."""
+    return ": convert it with sparsa.from_scipy" * type(operand).__module__.startswith("scipy.sparse")
+
+
 def as_tensor(data: Any, name: str) -> Tensor:
     """A dense tensor from one, a sparse one, an array, or lists of these or of numbers."""
     if isinstance(data, Tensor):
@@ -111,13 +122,15 @@ def as_tensor(data: Any, name: str) -> Tensor:
     try:
         if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
             data = np.stack(data)
-        if isinstance(data, np.ndarray) and not (data.flags.carray and data.dtype.isnative):
-            # Torch takes neither negative strides nor read-only memory.
-            compact = np.require(unexpanded(np.asarray(data)), data.dtype.newbyteorder("="), ["C", "W"])
+        if isinstance(data, np.generic):  # torch takes a uint64 only in an array
+            data = np.asarray(data)
+        if isinstance(data, np.ndarray) and not _is_shareable(data):
+            compact = np.array(unexpanded(np.asarray(data)), data.dtype.newbyteorder("="), order="C")
             return torch.as_tensor(compact).expand(data.shape)
         return torch.as_tensor(data)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
+        cause = scipy_mend(data) or f": {error}"
+        raise TypeError(f"{name} must be a tensor, an array or a list of numbers{cause}") from None
 
 
 def as_dim(dim: Any, ndim: int) -> int:

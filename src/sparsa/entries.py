@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from sparsa.arguments import Blocksize, Sparse, as_tensor
+from sparsa.arguments import Blocksize, Sparse, as_tensor, scipy_mend
 from sparsa.pattern import Pattern, shape_of
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def checked_values(pattern: Pattern, values: Any) -> Tensor:
 def check_dense(tensor: Any, name: str, device: torch.device | None = None) -> None:
     """Refuse anything but an ordinary tensor of a supported type, on `device` if one is given."""
     if not isinstance(tensor, Tensor):
-        mend = ": call the module to get its tensor" * isinstance(tensor, torch.nn.Module)
+        mend = ": call the module to get its tensor" if isinstance(tensor, torch.nn.Module) else scipy_mend(tensor)
         raise TypeError(f"{name} must be a dense torch.Tensor, not {type(tensor).__name__}{mend}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}: convert it with sparsa.from_torch or .to_dense()")
@@ -159,7 +159,7 @@ def check_sparse(*operands: Any) -> None:
     """Refuse anything but sparse tensors on one device."""
     for operand in operands:
         if not isinstance(operand, Entries):
-            mend = "see from_dense and from_torch"
+            mend = "see from_dense, from_torch and from_scipy"
             mend = "give it values with SparseTensor(pattern, values)" if isinstance(operand, Pattern) else mend
             raise TypeError(f"expected a SparseTensor, not {type(operand).__name__}: {mend}")
         check_device(operands[0].device, operand.device)

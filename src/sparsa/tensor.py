@@ -18,7 +18,7 @@ from sparsa.ops.arithmetic import binary, entrywise, logic
 from sparsa.ops.convert import export, storage
 from sparsa.ops.convert import values as converting
 from sparsa.ops.multiply import linear, products  # noqa: F401 - importing `linear` makes torch's function call it
-from sparsa.ops.operation import TORCH_FUNCTIONS
+from sparsa.ops.operation import NUMPY_OPERANDS, TORCH_FUNCTIONS
 from sparsa.ops.other_names import refuse_if_known
 from sparsa.ops.reduce import reductions, repeats, summaries
 from sparsa.ops.reduce.softmax import log_softmax, softmax
@@ -42,7 +42,7 @@ from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
 from sparsa.torch_internals.sequences import index_as_mapping
 from sparsa.versions import FORMAT_VERSION, saved_fields
 
-_OPERANDS = (Entries, Tensor, ndarray, *binary.NUMBERS)
+_OPERANDS = (Entries, Tensor, *NUMPY_OPERANDS, *binary.NUMBERS)
 _each = entrywise.FUNCTIONS
 R = TypeVar("R")
 

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
-from numpy import ndarray
+from numpy import bool_, complex64, ndarray
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -34,6 +34,8 @@ Rule = Callable[..., Any]  # of the mapped `Axis`, the operation and its argumen
 TORCH_FUNCTIONS: dict[Callable, Callable] = {}  # what each of torch's functions calls when given a sparse tensor
 lifters: list[Callable] = []  # not empty while `sparsa.vmap` runs
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_MISREAD = bool_, complex64  # torch takes these scalars of NumPy's for floats, and drops the imaginary part
+NUMPY_OPERANDS = ndarray, *_MISREAD
 _CONSTANTS = frozenset([int, bool, float, str, type(None), torch.dtype, FunctionType])
 
 
@@ -48,12 +50,12 @@ def serving(*functions: Callable) -> Callable[[F], F]:
 
 
 def as_tensors(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """The arguments with each array as a tensor, on the device of the first that has one."""
+    """The arguments with each array as a tensor, on the device of the first that has one, and scalars as numbers."""
     devices = [x.device for x in (*args, *kwargs.values()) if isinstance(x, (Entries, Pattern, Tensor))]
 
     def converted(x: object) -> object:
         if not isinstance(x, ndarray):
-            return x
+            return x.item() if isinstance(x, _MISREAD) else x
         return as_tensor(x, "a NumPy operand").to(devices[0]) if devices else as_tensor(x, "a NumPy operand")
 
     return tuple([converted(x) for x in args]), {name: converted(x) for name, x in kwargs.items()}
@@ -84,7 +86,7 @@ def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Call
                 raise TypeError("torch.jit.trace cannot record sparse tensors: use torch.compile or torch.export")
             given = (*args, *kwargs.values()) if kwargs else args
             for argument in given:  # loops, as `any` would add a Python call to every operation
-                if isinstance(argument, ndarray):
+                if isinstance(argument, NUMPY_OPERANDS):
                     args, kwargs = as_tensors(args, kwargs)
                     break
             if kwargs and ("axis" in kwargs or "keepdims" in kwargs):

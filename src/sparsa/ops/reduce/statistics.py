@@ -82,7 +82,8 @@ def spreading(groups: Groups, correction: float = 0, is_root: bool = False) -> R
             variance = squares / stored().clamp(min=1)
         else:
             unstored = (size - stored()) if size < 2**63 else float(size)
-            variance = (squares + _squared(mean) * unstored) / float(max(size - correction, 0))
+            off_zero = mean * (unstored != 0)  # in a full group, a square that overflows must not count
+            variance = (squares + _squared(off_zero) * unstored) / float(max(size - correction, 0))
         if is_root:  # the gradient at zero is zero, as in torch
             is_flat = variance == 0
             variance = variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)
