@@ -9,7 +9,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, compressed
-from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, pieces_of, read_by, schedule
+from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, pieces_of, read_by, read_value_ahead, schedule
 from sparsa.kernels.cpu.simd import channel_zeros, load, size, store
 from sparsa.kernels.cpu.spmm import add_weighted, compiled_in, put_piece, with_cut_rows
 from sparsa.kernels.cpu.tiles import Tiling, tiling
@@ -47,6 +47,9 @@ def _spmm_and_sampled(task: int, order: Schedule, rows: Compressed, shape: Tilin
             part, end = zero, min(slot + CHUNK, indptr[piece + 1])
             while slot + 2 <= end:
                 first, second = read_by(slot, x, zero), read_by(slot + 1, x, zero)
+                for later in (slot, slot + 1):
+                    read_value_ahead(later, order, entries, given.values, each)
+                    read_value_ahead(later, order, entries, given.dots, each)
                 products = dots(own, (first, second))
                 part = _use(part, first, products[0], through(entries, slot) * each, given)
                 part = _use(part, second, products[1], through(entries, slot + 1) * each, given)

@@ -128,3 +128,10 @@ def read_by(slot: int, dense: Dense, like: Any) -> Any:
         for offset in range(0, size(like), order.line):
             prefetch(x, start + offset)
     return load(x, through(cols, slot) * stride, like, count)
+
+
+@helper
+def read_value_ahead(slot: int, order: Schedule, entries: Any, values: Any, channels: int) -> None:
+    """The values of a transpose are as scattered as the rows that it reads."""
+    if entries is not None and order.line:
+        prefetch(values, entries[min(slot + _AHEAD, order.last_slot)] * channels)

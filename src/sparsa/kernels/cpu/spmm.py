@@ -12,7 +12,16 @@ from sparsa.kernels.cpu.pieces import Pieces
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runs import sum_run
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed
-from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, pieces_of, read_ahead, read_by, schedule
+from sparsa.kernels.cpu.schedule import (
+    CHUNK,
+    Dense,
+    Schedule,
+    pieces_of,
+    read_ahead,
+    read_by,
+    read_value_ahead,
+    schedule,
+)
 from sparsa.kernels.cpu.simd import channel_zeros, fma, load, register_count, size, spread, store
 from sparsa.kernels.cpu.tiles import Tiling, locate, one_register, tiling
 from sparsa.kernels.memory import accumulator, empty
@@ -49,6 +58,7 @@ def add_weighted(total: Any, row: Any, values: Any, at: int) -> Any:
 @helper
 def _add_term(total: Any, slot: int, terms: Terms) -> Any:
     row = read_by(slot, terms.dense, total)
+    read_value_ahead(slot, terms.dense.order, terms.entries, terms.values, terms.channels)
     return add_weighted(total, row, terms.values, through(terms.entries, slot) * terms.channels)
 
 
