@@ -1,6 +1,7 @@
 """Runs a method until the true residual of each column is small, or says why it is not."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from sparsa.linalg.krylov.cycles import Cycle, Operator
 
 _GAINED = 0.9  # a restart that leaves more of the residual than this is the last
-_NEARLY = 100
+_HIDDEN = 100  # times the plain residual, past which the one with scaled rows is corrected
 _CORRECTIONS, _ROUNDINGS = 4, 8
 _POLISH = 0.1  # how far a cycle goes once rounding has parted its residual from the true one
 _STEPS_PER_ROW, _LEAST_STEPS = 10, 1000
@@ -100,7 +101,7 @@ def converge(
         arrived, stuck = progress.arrived.where(is_open, arrived), progress.stuck.where(is_open, stuck)
         is_open, steps = is_open & (best.norms > wanted) & (best.norms < _GAINED * before), steps + progress.steps
     # A method may also stick just short of the default. Any further off, the system might be inconsistent.
-    nearly = (min(tolerance.loosest, _NEARLY * tolerance.rtol) * sizes).where(stuck, wanted)
+    nearly = (math.sqrt(tolerance.rtol * tolerance.loosest) * sizes).where(stuck, wanted)
     failed = best.norms > (tolerance.loosest * sizes).where(arrived, nearly)
     if failed.any():
         at = item, _, column = tuple(failed.nonzero()[0].tolist())
@@ -128,7 +129,7 @@ def converge_in_each_row(
     for corrections in range(_CORRECTIONS + 1):
         r = b - rows.product(x)
         residuals = rows.norms(rows.preconditioned(r) / weighted_scales) / weighted_sizes
-        is_off = residuals > _NEARLY * (rows.norms(r / scales) / sizes).clamp(min=10 * tolerance.rtol)
+        is_off = residuals > _HIDDEN * (rows.norms(r / scales) / sizes).clamp(min=10 * tolerance.rtol)
         if not is_off.any():
             return x
         if corrections < _CORRECTIONS:
