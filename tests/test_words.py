@@ -261,3 +261,10 @@ def test_a_matrix_of_scipys_is_refused_with_the_mend():
 
 def test_the_variance_of_a_full_row_whose_mean_has_no_square():
     check(matrix([[1e20, 1e20], [0, 2]]).var(1), torch.tensor([0.0, 2]))
+
+
+def test_and_of_integers_expands_neither_operand():
+    size = 10**12
+    wide, column = sparsa.from_coo([[5, 8], [7, 3]], [6, 3], (size, size)), sparsa.from_coo([[5], [0]], [12], (size, 1))
+    for result in (wide & column, column & wide):
+        assert (result.shape, result.indices.tolist(), result.values.tolist()) == (wide.shape, [[5], [7]], [4])

@@ -40,14 +40,20 @@ def _common_type(a: Any, b: Any) -> torch.dtype:
     return torch.result_type(a, b)
 
 
+def _within(A: Any, other: Any) -> SparseTensor:
+    """`A` where `other` stores an entry too. The product broadcasts them, and expands neither."""
+    return mul(A, wrap(other.pattern, torch.ones_like(other.values, dtype=torch.bool)))
+
+
 @operation(broadcasting(0, 0), [torch.bitwise_and, Tensor.bitwise_and, Tensor.__and__])
 def bitwise_and(a: Any, b: Any) -> SparseTensor:
     """`a & b` for bools or integers, where all sparse operands store an entry."""
     _check_bits(a, b, "&")
     if not (isinstance(a, Entries) and isinstance(b, Entries)):
         return on_entries(*sparse_first(a, b), operator.and_)
-    is_product = a.dtype == b.dtype == torch.bool or a.shape == b.shape
-    return combined(a, b, operator.and_, on_intersection if is_product else on_first)
+    if a.shape != b.shape and not a.dtype == b.dtype == torch.bool:  # for bools, `&` is itself a product
+        a, b = _within(a, b), _within(b, a)
+    return combined(a, b, operator.and_, on_intersection)
 
 
 @operation(broadcasting(0, 0), [torch.bitwise_or, Tensor.bitwise_or, Tensor.__or__])
@@ -89,8 +95,8 @@ def _side(x: Any, condition: Any, holds: bool, dtype: torch.dtype, dense_dim: in
     A = cast(A, dtype)
     if isinstance(condition, Tensor):
         return on_entries(A, condition, passed, is_linear=True)
-    if condition.shape != A.shape:  # the product finds the entries that matter without expanding the condition
-        condition = mul(condition, wrap(A.pattern, torch.ones_like(A.values, dtype=torch.bool)))
+    if condition.shape != A.shape:
+        condition = _within(condition, A)
     return combined(A, condition, passed, on_first)
 
 
