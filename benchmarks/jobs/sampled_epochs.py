@@ -1,14 +1,14 @@
-"""GraphSAGE trained on sampled batches. sparsa's script differs by its loader's import and one line."""
+"""GraphSAGE on sampled batches, each layer trimmed to the rows that the next reads. Ours differs by two lines."""
 
 from functools import partial
 
 import sparsa
 from benchmarks import inputs
 from benchmarks.jobs import OURS, Job
-from benchmarks.sampled_training import Task, accuracy_after, plain, trimmed
+from benchmarks.sampled_training import Task, accuracy_after, bipartite, bipartite_csr
 from benchmarks.sampling import classification
 
-EPOCHS = 15
+EPOCHS = 30
 
 
 def load() -> Task:
@@ -17,8 +17,8 @@ def load() -> Task:
 
 train = partial(accuracy_after, epochs=EPOCHS)
 SCRIPTS = {
-    OURS: partial(train, forward=plain, loader_class=sparsa.pyg.NeighborLoader, convert=sparsa.pyg.accelerate),
-    "PyG with pyg-lib": partial(train, forward=plain),
-    "PyG with pyg-lib, trim_to_layer": partial(train, forward=trimmed),
+    OURS: partial(train, forward=bipartite, loader_class=sparsa.pyg.NeighborLoader, convert=sparsa.pyg.accelerate),
+    "PyG with pyg-lib": partial(train, forward=bipartite),
+    "PyG with pyg-lib, on CSR": partial(train, forward=bipartite_csr),
 }
 JOB = Job("GraphSAGE on sampled batches", load, SCRIPTS, "test accuracy", 0.02)

@@ -16,8 +16,3 @@ def has_message_hooks(layer: MessagePassing) -> bool:
         or layer._aggregate_forward_pre_hooks
         or layer._aggregate_forward_hooks
     )
-
-
-def has_propagate_hooks(layer: MessagePassing) -> bool:
-    """Whether a hook would be handed the arguments or the result of `propagate`."""
-    return bool(layer._propagate_forward_pre_hooks or layer._propagate_forward_hooks)

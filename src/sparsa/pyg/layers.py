@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch_geometric.nn import MessagePassing, SAGEConv
+from torch_geometric.nn import MessagePassing
 
 from sparsa.pyg.calls import Call
 from sparsa.pyg.fusing import fused_aggregation, run_fused
-from sparsa.pyg.preparation import Preparation, is_large_graph
+from sparsa.pyg.preparation import Preparation, is_large
 from sparsa.pyg.reports import LayerReport, Outcome, Report
-from sparsa.pyg.sage import sage_forward
 from sparsa.pyg.softmax import calls_softmax, with_fused_softmax
 from sparsa.torch_internals import untraced
 from sparsa.torch_internals.stand_ins import graph_may_break
@@ -57,18 +56,10 @@ def _aggregate(
     return MessagePassing.aggregate(layer, inputs, index, ptr, dim_size) if out is None else out
 
 
-@functools.wraps(SAGEConv.forward)
-def _sage(layer: SAGEConv, x: Any, edge_index: Any, size: Any = None) -> Tensor:
-    if (out := sage_forward(layer, x, edge_index, size)) is None:
-        return SAGEConv.forward(layer, x, edge_index, size)
-    vars(layer).setdefault(_OUTCOME, Outcome()).add(True)
-    return out
-
-
 @untraced
 def _forward(layer: MessagePassing, call: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     vars(layer)[_OUTCOME] = Outcome()
-    with Preparation() if any(map(is_large_graph, (*args, *kwargs.values()))) else contextlib.nullcontext():
+    with Preparation() if any(map(is_large, (*args, *kwargs.values()))) else contextlib.nullcontext():
         return call(*args, **kwargs)
 
 
@@ -114,8 +105,6 @@ def _accelerated_class(plain: Any) -> type[MessagePassing]:
 
     if plain.aggregate is MessagePassing.aggregate:
         Accelerated.aggregate = _aggregate
-    if plain is SAGEConv:
-        Accelerated.forward = _sage
     for name in ("message", "edge_update"):
         if calls_softmax(method := inspect.getattr_static(plain, name)):
             setattr(Accelerated, name, with_fused_softmax(method))

@@ -1,6 +1,6 @@
-"""The work that layers do on a large graph before they propagate: dropping and adding loops, and normalising.
+"""The work that layers do on a large graph around `propagate`: dropping and adding loops, normalising, projecting.
 
-It is a few indexing operations for which torch's general CPU kernels take several times longer than they need.
+For these few operations, torch's general CPU kernels take several times longer than they need.
 """
 
 from collections.abc import Callable
@@ -12,21 +12,24 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sparsa.pyg.patterns import pattern_of
+from sparsa.pyg.projections import Projection
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import is_plain, nothing_intercepts
+from sparsa.torch_internals import any_autocast, is_plain, nothing_intercepts
 
 LEAST_EDGES = 1 << 16  # with fewer, looking at each of a layer's calls costs more than it saves
+LEAST_FEATURES = 1 << 19  # likewise, of all nodes together
 
 
 def _is_ordinary(*tensors: object) -> bool:
     return all(isinstance(tensor, Tensor) and is_plain(tensor) and tensor.is_cpu for tensor in tensors)
 
 
-def is_large_graph(edge_index: object) -> bool:
-    """Whether an argument of a layer is an `edge_index` for which `Preparation` pays."""
-    if not isinstance(edge_index, Tensor) or edge_index.dtype != torch.int64 or not nothing_intercepts():
+def is_large(argument: object) -> bool:
+    """Whether an argument of a layer is an `edge_index`, or features, for which `Preparation` pays."""
+    first = argument[0] if type(argument) is tuple and argument else argument
+    if not isinstance(first, Tensor) or not nothing_intercepts():
         return False
-    return edge_index.numel() >= 2 * LEAST_EDGES and _is_ordinary(edge_index)
+    return first.numel() >= (2 * LEAST_EDGES if first.dtype == torch.int64 else LEAST_FEATURES) and _is_ordinary(first)
 
 
 def _indexed(source: Tensor, key: Any) -> Tensor | NotImplementedType:
@@ -56,7 +59,22 @@ def _scattered(target: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor |
     return target.add_(SparseTensor(pattern_of(index[None, :, 0], (len(target),)), src).to_dense())
 
 
-_QUICKER: dict[Callable, Callable[..., Any]] = {Tensor.__getitem__: _indexed, Tensor.scatter_add_: _scattered}
+def _projected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | NotImplementedType:
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    if not _is_ordinary(*operands) or any_autocast() or not nothing_intercepts():
+        return NotImplemented
+    is_plain_product = [tensor.ndim for tensor in operands] == [2, 2, 1][: len(operands)] and x.is_floating_point()
+    is_alike = all([(tensor.dtype, tensor.layout) == (x.dtype, torch.strided) for tensor in operands])
+    if not (is_plain_product and is_alike) or len(x) * max(weight.shape) < LEAST_FEATURES or not x.is_contiguous():
+        return NotImplemented
+    return Projection.apply(x, weight, bias)
+
+
+_QUICKER: dict[Callable, Callable[..., Any]] = {
+    Tensor.__getitem__: _indexed,
+    Tensor.scatter_add_: _scattered,
+    torch.nn.functional.linear: _projected,
+}
 
 
 class Preparation(TorchFunctionMode):

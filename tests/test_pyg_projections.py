@@ -1,12 +1,19 @@
-"""An accelerated `SAGEConv` against PyG's own, on graphs whose last nodes receive nothing and matter to no loss."""
+"""Accelerated layers against PyG's own, on graphs whose last nodes receive nothing and matter to no loss."""
 
 import copy
 
 import pytest
 import torch
-from torch_geometric.nn import SAGEConv
+from torch_geometric.nn import GATConv, GCNConv, GINConv, SAGEConv
 
 import sparsa
+from sparsa.pyg import preparation, projections
+
+
+@pytest.fixture(autouse=True)
+def _every_graph_is_large(monkeypatch):
+    monkeypatch.setattr(preparation, "LEAST_FEATURES", 1)
+    monkeypatch.setattr(projections, "_ROWS_AT_ONCE", 3)
 
 
 def operands(targets=12, width=4):
@@ -15,7 +22,10 @@ def operands(targets=12, width=4):
 
 
 def is_shortened(out):
-    return "Sage" in type(out.grad_fn).__name__
+    nodes = [out.grad_fn]
+    for node in nodes:
+        nodes += [before for before, _ in node.next_functions if before is not None]
+    return any("Projection" in type(node).__name__ for node in nodes)
 
 
 def compare(layer, inputs, call, rows=(0, 3, 9, None)):
@@ -31,11 +41,19 @@ def compare(layer, inputs, call, rows=(0, 3, 9, None)):
     return outs[1]
 
 
-@pytest.mark.parametrize("options", [{}, {"aggr": "sum", "bias": False}, {"flow": "target_to_source"}], ids=str)
-def test_outputs_and_gradients_are_pygs(options):
+LAYERS = {
+    "SAGE": lambda: SAGEConv(4, 3),
+    "SAGE sum": lambda: SAGEConv(4, 3, aggr="sum", bias=False),
+    "GCN": lambda: GCNConv(4, 3),
+    "GIN": lambda: GINConv(torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU(inplace=True))),
+    "GAT": lambda: GATConv(4, 3),
+}
+
+
+@pytest.mark.parametrize("build", LAYERS.values(), ids=LAYERS)
+def test_outputs_and_gradients_are_pygs(build):
     (x, _), edges = operands()
-    edges = edges.flip(0) if "flow" in options else edges
-    assert is_shortened(compare(SAGEConv(4, 3, **options), [x], lambda layer: layer(x, edges)))
+    assert is_shortened(compare(build(), [x], lambda layer: layer(x, edges)))
 
 
 def test_two_sides_and_normalised_results():
@@ -69,24 +87,6 @@ def test_gradients_may_be_batched():
     torch.testing.assert_close(*found)
 
 
-CHANGES = {
-    "linear hook": lambda layer: layer.lin_l.register_forward_hook(lambda _, given, out: out + 1),
-    "propagate hook": lambda layer: layer.register_propagate_forward_hook(lambda _, given, out: out + 1),
-    "propagate pre-hook": lambda layer: layer.register_propagate_forward_pre_hook(lambda _, given: None),
-    "message hook": lambda layer: layer.register_message_forward_hook(lambda _, given, out: out + 1),
-    "own update": lambda layer: setattr(layer, "update", lambda inputs: inputs + 1),
-    "other projection": lambda layer: setattr(layer, "lin_r", torch.nn.Linear(4, 3)),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_changed_layer_runs_its_own_code(change):
-    (x, _), edges = operands()
-    change(layer := SAGEConv(4, 3))
-    assert not is_shortened(compare(layer, [x], lambda layer: layer(x, edges), rows=[3]))
-
-
-@pytest.mark.parametrize("edges", [[[0], [20]], [[20], [0]], [[-1], [0]], [[0], [-1]]])
-def test_a_bad_index_is_reported_as_before(edges):
-    with pytest.raises((IndexError, RuntimeError, ValueError), match=r"index|indices|dim_size"):
-        sparsa.pyg.accelerate(SAGEConv(4, 3))(torch.randn(20, 4), torch.tensor(edges))
+def test_a_wrong_width_is_reported_as_before():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        sparsa.pyg.accelerate(SAGEConv(4, 3))(torch.randn(20, 5), operands()[1])
