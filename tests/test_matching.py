@@ -296,3 +296,14 @@ def test_costs_on_qaplib_are_those_of_pygmtools(data, solver, name):
             ours, theirs = (float((A * (X @ B @ X.T)).sum()) for X in found)
             ratios.append(ours / theirs)
     assert np.mean(ratios) < 1.02
+
+
+def test_large_integer_scores_are_compared_exactly():
+    assert sparsa.matching.hungarian(2**60 + torch.tensor([[0, 1], [1, 0]])).tolist() == [[0, 1], [1, 0]]
+    with pytest.raises(ValueError, match="too far apart"):
+        sparsa.matching.hungarian(torch.tensor([[0, 2**60], [1, 0]]))
+
+
+def test_a_negative_temperature_is_refused_as_a_tensor_too():
+    with pytest.raises(ValueError, match="must be positive"):
+        sparsa.matching.sinkhorn(torch.eye(2), temperature=torch.tensor(-1.0, requires_grad=True))

@@ -268,3 +268,14 @@ def test_and_of_integers_expands_neither_operand():
     wide, column = sparsa.from_coo([[5, 8], [7, 3]], [6, 3], (size, size)), sparsa.from_coo([[5], [0]], [12], (size, 1))
     for result in (wide & column, column & wide):
         assert (result.shape, result.indices.tolist(), result.values.tolist()) == (wide.shape, [[5], [7]], [4])
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-25])
+def test_a_deviation_fits_where_its_square_does_not(scale):
+    x = scale * torch.tensor([[1.0, 0, 3], [0, 0, 2]])
+    torch.testing.assert_close(sparsa.from_dense(x).std(1), x.std(1), atol=0, rtol=1e-6)
+
+
+def test_masked_elements_are_refused():
+    with pytest.raises(TypeError, match="masked"):
+        sparsa.eye(2) @ np.ma.masked_equal([1.0, 2.0], 2)

@@ -119,6 +119,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
         if any(row.shape != rows[0].shape for row in rows):
             raise ValueError(f"the rows of {name} differ in shape: {[tuple(row.shape) for row in rows]}")
         return torch.stack(rows)
+    if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise TypeError(f"{name} has masked elements, which a tensor cannot hold: give them a value with .filled()")
     try:
         if isinstance(data, (list, tuple)) and data and isinstance(data[0], np.ndarray):
             data = np.stack(data)

@@ -14,7 +14,7 @@ from sparsa.entries import check_dense
 from sparsa.kernels.memory import accumulator, as_dtype
 from sparsa.matching.extents import Count, Extents, checked_steps, extents_of, filled, result_dtype
 from sparsa.ops.operands import cached_on_shapes
-from sparsa.primitives import bound
+from sparsa.primitives import bound, is_untracked
 from sparsa.primitives.matching import balance
 from sparsa.torch_internals import untraced, unwrapped
 
@@ -111,6 +111,8 @@ def sinkhorn(
     extents, dtype = extents_of(scores.shape, n1, n2), result_dtype(scores.dtype, "scores")
     logits = as_dtype(scores, accumulator(dtype))
     if isinstance(temperature, Tensor):  # only the scores that count may reach its gradient, as 0 * inf is NaN
+        if temperature.is_cpu and is_untracked(plain := temperature.detach()) and (plain <= 0).any():
+            raise ValueError(f"temperature must be positive, not {plain.min().item()}: learn its logarithm")
         is_out = filled((logits == -math.inf).reshape(extents.shape), extents.padding(logits.device), True)
         is_out = is_out.view(scores.shape)
         logits = (logits.masked_fill(is_out, 0) / temperature.to(logits.dtype)).masked_fill(is_out, -math.inf)
@@ -128,6 +130,10 @@ def assign(scores: np.ndarray, out: np.ndarray, item: int) -> None:
     """Put a 1 in `out` for each pair of the best assignment of one matrix."""
     from scipy.optimize import linear_sum_assignment
 
+    if scores.dtype == np.int64 and scores.size:  # SciPy rounds them to float64
+        if int(scores.max()) - int(scores.min()) > 2**53:
+            raise ValueError(f"the scores of item {item} are too far apart to compare exactly: convert them to floats")
+        scores = scores - scores.min()
     try:
         out[linear_sum_assignment(scores, maximize=True)] = 1
     except ValueError:

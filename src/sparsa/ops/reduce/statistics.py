@@ -13,6 +13,8 @@ from sparsa.ops.reduce.groups import Groups, Reducer, averaging, comparing
 from sparsa.primitives import is_untracked
 from sparsa.primitives.indices import count_nonzero
 
+_REAL_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+
 
 def counting(groups: Groups) -> Reducer:
     """How many elements each group stores."""
@@ -76,6 +78,8 @@ def spreading(groups: Groups, correction: float = 0, is_root: bool = False) -> R
 
     def spread(values: Tensor) -> Tensor:
         wide = as_dtype(values, accumulator(values.dtype))
+        if is_root and values.is_cpu:  # as in torch, where the root may fit a type that the variance does not
+            wide = as_dtype(wide, torch.promote_types(wide.dtype, torch.float64))
         mean = mean_of(wide)
         squares = total(_squared(wide - at_entries(mean)))
         if size is None:
@@ -87,7 +91,7 @@ def spreading(groups: Groups, correction: float = 0, is_root: bool = False) -> R
         if is_root:  # the gradient at zero is zero, as in torch
             is_flat = variance == 0
             variance = variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)
-        return as_dtype(variance, variance.dtype if values.is_complex() else values.dtype)
+        return as_dtype(variance, _REAL_PARTS.get(values.dtype, values.dtype))
 
     return spread
 
