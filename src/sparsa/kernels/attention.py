@@ -12,12 +12,13 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from sparsa.kernels.backends import AttentionKernels, attention_kernels
+from sparsa.kernels.backends import attention_kernels
 from sparsa.kernels.compressed import Matrix
 from sparsa.kernels.memory import accumulator, allocator, packed, require_fit
 from sparsa.kernels.messages import attention as entry_attention
 from sparsa.kernels.messages.passes import Where
 from sparsa.kernels.plans import Key, plans_of
+from sparsa.kernels.protocols import AttentionKernels
 
 Results = Callable[..., tuple[Tensor, ...]]
 

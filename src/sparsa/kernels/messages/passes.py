@@ -1,16 +1,14 @@
 """Running a program: one pass by rows and one by columns, each for the outputs that it reduces."""
 
 import functools
-import importlib
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor
 
-from sparsa.kernels.backends import backend_name
+from sparsa.kernels.backends import backend_name, load
 from sparsa.kernels.compressed import Rows
-from sparsa.kernels.forks import no_fork
 from sparsa.kernels.memory import empty, packed, require_fit
 from sparsa.kernels.messages.expression import (
     COL,
@@ -60,15 +58,10 @@ class Emitter(Hashable, Protocol):
     def run(self, program: Program, rows: Rows, operands: Operands, /) -> None: ...
 
 
-@functools.cache
-def _emitter(kernels: str) -> Emitter | None:
-    with no_fork:
-        return None if kernels.endswith("reference") else cast(Emitter, importlib.import_module(kernels + ".messages"))
-
-
 def emitter(tensor: Tensor) -> Emitter | None:
     """What generates kernels for a tensor of real floating-point numbers, if anything does."""
-    return _emitter(f"sparsa.kernels.{backend_name(tensor)}")
+    name = backend_name(tensor)
+    return None if name == "reference" else cast(Emitter, load(name + ".messages"))
 
 
 class Pass(NamedTuple):
