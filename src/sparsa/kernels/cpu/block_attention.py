@@ -8,11 +8,12 @@ from torch import Tensor
 from sparsa.kernels.compressed import Matrix, Rows
 from sparsa.kernels.cpu.blocks import Factors, RegisterTile, add_product, block_sampled, block_spmm, register_tile
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.exponential import exp
 from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import WORKER, Compressed, Kernel, compressed, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
-from sparsa.kernels.cpu.simd import exp, fma, load, register_count, size, splat, store, store_stack, where_better
+from sparsa.kernels.cpu.simd import fma, load, register_count, size, splat, store, store_stack, where_better
 from sparsa.kernels.cpu.threads import thread_count
 from sparsa.kernels.cpu.tiles import locate
 from sparsa.kernels.memory import accumulator, empty

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from sparsa.kernels import reference
 from sparsa.kernels.compressed import Union
+from sparsa.kernels.cpu.bits import bits_of, count_bits, load_expanded
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import Columns, columns
-from sparsa.kernels.cpu.pointers import count_bits, through
+from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
 from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count, words
-from sparsa.kernels.cpu.simd import Tile, bits_of, load_expanded, store
+from sparsa.kernels.cpu.simd import Tile, store
 from sparsa.kernels.cpu.tiles import whole
 from sparsa.kernels.memory import empty, index_dtype
 

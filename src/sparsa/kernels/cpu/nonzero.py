@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.cpu.bits import count_bits, nonzero_bits, trailing_zeros
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, trailing_zeros
+from sparsa.kernels.cpu.pointers import stack_zeros
 from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count, words
-from sparsa.kernels.cpu.simd import Tile, load, nonzero_bits
+from sparsa.kernels.cpu.simd import Tile, load
 from sparsa.kernels.cpu.tiles import whole
 from sparsa.kernels.memory import empty, index_dtype, packed
 

@@ -190,18 +190,6 @@ def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
     return types.void(pointer, types.int64), generate
 
 
-@intrinsic
-def trailing_zeros(typing: Any, word: Any) -> Any:
-    """The position of the lowest set bit of a non-zero word."""
-    return types.int64(types.int64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(1))
-
-
-@intrinsic
-def count_bits(typing: Any, word: Any) -> Any:
-    """The number of set bits in a word."""
-    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
-
-
 @intrinsic(prefer_literal=True)
 def stack_zeros(typing: Any, count: Any) -> Any:
     """A constant number of int64 zeros on the stack."""

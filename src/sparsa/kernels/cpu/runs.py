@@ -6,21 +6,11 @@ import torch
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.exponential import exp
 from sparsa.kernels.cpu.folding import fold
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
-from sparsa.kernels.cpu.simd import (
-    best_lane,
-    channel_zeros,
-    exp,
-    load,
-    padded,
-    size,
-    splat,
-    spread,
-    store,
-    where_better,
-)
+from sparsa.kernels.cpu.simd import best_lane, channel_zeros, load, padded, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.tiles import one_register
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.records import Launch, Types

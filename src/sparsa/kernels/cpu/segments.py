@@ -7,10 +7,11 @@ import torch
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu import runs
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.exponential import exp
 from sparsa.kernels.cpu.pointers import advance, through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK, Dense, Schedule, read_by, schedule
-from sparsa.kernels.cpu.simd import Tile, channel_zeros, exp, load, size, splat, spread, store, where_better
+from sparsa.kernels.cpu.simd import Tile, channel_zeros, load, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.spmm import Terms
 from sparsa.kernels.cpu.tiles import Tiling, locate, tiling
 from sparsa.kernels.memory import accumulator

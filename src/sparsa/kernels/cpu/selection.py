@@ -9,11 +9,12 @@ from torch import Tensor
 
 from sparsa.kernels import reference
 from sparsa.kernels.compressed import Rows
+from sparsa.kernels.cpu.bits import bits_within, count_bits, trailing_zeros
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import Columns, columns
-from sparsa.kernels.cpu.pointers import count_bits, through, trailing_zeros
+from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share, share_rows, task_count, words
-from sparsa.kernels.cpu.simd import Tile, bits_within, load, splat, store
+from sparsa.kernels.cpu.simd import Tile, load, splat, store
 from sparsa.kernels.cpu.tiles import whole
 from sparsa.kernels.memory import allocator, empty, index_dtype
 from sparsa.kernels.records import Pick

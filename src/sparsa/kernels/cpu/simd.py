@@ -3,7 +3,6 @@
 A kernel takes a `Tile` as an argument, which arrives as a vector of zeros. Loads take their shape from it.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from sparsa.kernels.cpu.pointers import DOUBLE, ELEMENTS, FLOAT, I32, I64, Pointer, call, constant, shaped_like
+from sparsa.kernels.cpu.pointers import ELEMENTS, I32, I64, Pointer, call, shaped_like
 
 
 class Tile(NamedTuple):
@@ -72,22 +71,22 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return shuffle(builder, one, one, [0] * lanes)
 
 
-def _suffix(register: ir.VectorType) -> str:
+def suffix(register: ir.VectorType) -> str:
     return f"v{register.count}{register.element.intrinsic_name}"
 
 
-def _is_integer(register: ir.Value) -> bool:
+def is_integer(register: ir.Value) -> bool:
     return isinstance(register.type.element, ir.IntType)
 
 
 def add_registers(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return builder.add(a, b) if _is_integer(a) else builder.fadd(a, b)
+    return builder.add(a, b) if is_integer(a) else builder.fadd(a, b)
 
 
 def multiply_add(builder: ir.IRBuilder, parts: int, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    if _is_integer(a):
+    if is_integer(a):
         return builder.add(builder.mul(a, b), c)
-    name, lanes = "llvm.fmuladd." + _suffix(a.type), range(a.type.count)
+    name, lanes = "llvm.fmuladd." + suffix(a.type), range(a.type.count)
     if parts == 2:
         imaginary = shuffle(builder, builder.fneg(a), a, [n + 1 if n % 2 == 0 else n + len(lanes) for n in lanes])
         c = call(builder, name, a.type, imaginary, shuffle(builder, b, b, [n ^ 1 for n in lanes]), c)
@@ -117,7 +116,7 @@ def _load(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, of
         if mask is None:
             registers.append(builder.load(address, align=1))
         else:
-            name = f"llvm.masked.load.{_suffix(stored)}.p0"
+            name = f"llvm.masked.load.{suffix(stored)}.p0"
             registers.append(call(builder, name, stored, address, I32(1), mask, stored(None)))
     return [pointer.widen(builder, register) for register in registers]
 
@@ -128,7 +127,7 @@ def _store(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, where: tuple
         if mask is None:
             builder.store(stored, address, align=1)
         else:
-            call(builder, f"llvm.masked.store.{_suffix(stored.type)}.p0", ir.VoidType(), stored, address, I32(1), mask)
+            call(builder, f"llvm.masked.store.{suffix(stored.type)}.p0", ir.VoidType(), stored, address, I32(1), mask)
 
 
 @intrinsic
@@ -196,7 +195,7 @@ def spread(typing: Any, weights: Any, like: Any) -> Any:
     return like(weights, like), generate
 
 
-def _lanewise(vector: Vector, arity: int, function: Callable[..., ir.Value]) -> Any:
+def lanewise(vector: Vector, arity: int, function: Callable[..., ir.Value]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         columns = zip(*(vector.split(builder, argument) for argument in args))
         return vector.join(builder, [function(builder, *registers) for registers in columns])
@@ -207,13 +206,13 @@ def _lanewise(vector: Vector, arity: int, function: Callable[..., ir.Value]) -> 
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`."""
-    return _lanewise(a, 3, lambda builder, *registers: multiply_add(builder, a.parts, *registers))
+    return lanewise(a, 3, lambda builder, *registers: multiply_add(builder, a.parts, *registers))
 
 
 def _define_operator(symbol: Callable, function: Callable[..., ir.Value]) -> None:
     @intrinsic
     def apply(typing: Any, a: Any, b: Any) -> Any:
-        return _lanewise(a, 2, function)
+        return lanewise(a, 2, function)
 
     @overload(symbol, strict=False)
     def resolve(a: Any, b: Any) -> Any:
@@ -222,13 +221,13 @@ def _define_operator(symbol: Callable, function: Callable[..., ir.Value]) -> Non
 
 
 _define_operator(operator.add, add_registers)
-_define_operator(operator.sub, lambda builder, a, b: builder.sub(a, b) if _is_integer(a) else builder.fsub(a, b))
-_define_operator(operator.mul, lambda builder, a, b: builder.mul(a, b) if _is_integer(a) else builder.fmul(a, b))
+_define_operator(operator.sub, lambda builder, a, b: builder.sub(a, b) if is_integer(a) else builder.fsub(a, b))
+_define_operator(operator.mul, lambda builder, a, b: builder.mul(a, b) if is_integer(a) else builder.fmul(a, b))
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 def _beats(builder: ir.IRBuilder, new: ir.Value, best: ir.Value, is_max: ir.Value) -> ir.Value:
-    if _is_integer(new):
+    if is_integer(new):
         return builder.select(is_max, builder.icmp_signed(">", new, best), builder.icmp_signed("<", new, best))
     beats = builder.select(is_max, builder.fcmp_unordered(">", new, best), builder.fcmp_unordered("<", new, best))
     return builder.and_(beats, builder.fcmp_ordered("ord", best, best))
@@ -271,90 +270,6 @@ def padded(typing: Any, vector: Any, count: Any, filling: Any) -> Any:
         )
 
     return vector(vector, types.int64, vector), generate
-
-
-def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """`2**n * exp(r)` with `|r| <= log(2) / 2`, and `exp(r)` by its series to the last bit."""
-    is_single = x.type.element == FLOAT
-    integer, mantissa, bias, terms = (I32, 23, 127, 8) if is_single else (I64, 52, 1023, 14)
-    # log(2) in two parts, the first so short that its product with n is exact.
-    log2_high, log2_low = (0.693359375, -2.12194440e-4) if is_single else (0.693145751953125, 1.4286068203094173e-06)
-
-    def number(value: float) -> ir.Constant:
-        return constant(x.type, value)
-
-    # Adding 1.5 * 2**mantissa rounds to an integer, and leaves it in the low bits.
-    rounder = 1.5 * 2**mantissa + bias
-    shifted = multiply_add(builder, 1, x, number(1 / math.log(2)), number(rounder))
-    n = builder.fsub(shifted, number(rounder))
-    r = multiply_add(builder, 1, n, number(-log2_low), multiply_add(builder, 1, n, number(-log2_high), x))
-    series = number(1 / math.factorial(terms - 1))
-    for term in reversed(range(terms - 1)):
-        series = multiply_add(builder, 1, series, r, number(1 / math.factorial(term)))
-    bits = builder.bitcast(shifted, shaped_like(integer, x.type))
-    power = builder.bitcast(builder.shl(bits, constant(bits.type, mantissa)), x.type)
-    underflows = builder.fcmp_ordered("<", x, number((1.5 - bias) * math.log(2)))
-    return builder.select(underflows, number(0), builder.fmul(series, power))
-
-
-@intrinsic
-def exp(typing: Any, x: Any) -> Any:
-    """The exponential of numbers that are at most zero."""
-    return _lanewise(x, 1, _exp) if x.register.element in (FLOAT, DOUBLE) else None
-
-
-@intrinsic
-def nonzero_bits(typing: Any, vector: Any) -> Any:
-    """A word with a bit for each lane of a real vector of one register, set unless the lane is zero."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (register,) = vector.split(builder, args[0])
-        compare = builder.icmp_signed if _is_integer(register) else builder.fcmp_unordered
-        bits = builder.bitcast(compare("!=", register, register.type(None)), ir.IntType(vector.tile.lanes))
-        return bits if vector.tile.lanes == 64 else builder.zext(bits, I64)
-
-    return types.int64(vector), generate
-
-
-@intrinsic
-def bits_within(typing: Any, pointer: Any, low: Any, length: Any) -> Any:
-    """A word with a bit for each of 64 integers, set if it is one of the `length` from `low` on."""
-    row = ir.VectorType(pointer.stored, 64)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        low, length = (broadcast(builder, builder.trunc(bound, pointer.stored), 64) for bound in args[1:])
-        ranks = builder.sub(builder.load(builder.bitcast(args[0], row.as_pointer()), align=1), low)
-        return builder.bitcast(builder.icmp_unsigned("<", ranks, length), I64)
-
-    return types.int64(pointer, types.int64, types.int64), generate
-
-
-@intrinsic
-def bits_of(typing: Any, flags: Any, bit: Any) -> Any:
-    """A word with a bit for each of 16 bytes, set if the byte has `bit`."""
-    row = ir.VectorType(flags.stored, 16)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        loaded = builder.load(builder.bitcast(args[0], row.as_pointer()), align=1)
-        chosen = builder.and_(loaded, broadcast(builder, builder.trunc(args[1], flags.stored), 16))
-        return builder.zext(builder.bitcast(builder.icmp_signed("!=", chosen, row(None)), ir.IntType(16)), I64)
-
-    return types.int64(flags, types.int64), generate
-
-
-@intrinsic
-def load_expanded(typing: Any, pointer: Any, offset: Any, bits: Any, rest: Any) -> Any:
-    """Consecutive real numbers in those of 16 lanes that `bits` has set, and the lanes of `rest` in the others."""
-    stored = ir.VectorType(pointer.stored, 16)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        mask = builder.bitcast(builder.trunc(args[2], ir.IntType(16)), ir.VectorType(ir.IntType(1), 16))
-        others = pointer.narrow(builder, *rest.split(builder, args[3]))
-        name = "llvm.masked.expandload." + _suffix(stored)
-        loaded = call(builder, name, stored, pointer.at(builder, *args[:2]), mask, others)
-        return rest.join(builder, [pointer.widen(builder, loaded)])
-
-    return rest(pointer, types.int64, types.int64, rest), generate
 
 
 @intrinsic

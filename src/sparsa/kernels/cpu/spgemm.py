@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Matrix, Rows
+from sparsa.kernels.cpu.bits import count_bits, trailing_zeros
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import count_bits, stack_zeros, through, trailing_zeros
+from sparsa.kernels.cpu.pointers import stack_zeros, through
 from sparsa.kernels.cpu.runtime import WORKER, Compressed, Kernel, Static, compressed, put, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import fma, load, size, store

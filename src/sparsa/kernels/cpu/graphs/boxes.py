@@ -7,13 +7,10 @@ subtraction for each product, and loses no digits however far the points are fro
 import math
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import I64
 from sparsa.kernels.cpu.runtime import Kernel
 from sparsa.kernels.cpu.simd import fma, load, size, splat
 from sparsa.kernels.memory import empty
@@ -58,17 +55,6 @@ def boxes_of(points: Tensor, each: int) -> Boxes:
     (count, dims), leaves = points.shape, 1 << ((len(points) - 1) // each).bit_length()
     _kernel(1, count, boxes := Boxes(points, dims, each, leaves, empty((2 * leaves, 2, dims), points)))
     return boxes
-
-
-@intrinsic
-def bits_below(typing: Any, a: Any, b: Any) -> Any:
-    """A word with a bit for each lane of one register in which `a < b`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = builder.fcmp_ordered("<", *a.split(builder, args[0]), *a.split(builder, args[1]))
-        return builder.zext(builder.bitcast(lanes, ir.IntType(a.tile.lanes)), I64)
-
-    return types.int64(a, a), generate
 
 
 @intrinsic

@@ -3,10 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+from sparsa.kernels.cpu.bits import bits_below, count_bits, trailing_zeros
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import lower_bound
-from sparsa.kernels.cpu.graphs.boxes import Boxes, bits_below, to_box, to_points, where_below
-from sparsa.kernels.cpu.pointers import count_bits, prefetch, stack_zeros, trailing_zeros
+from sparsa.kernels.cpu.graphs.boxes import Boxes, to_box, to_points, where_below
+from sparsa.kernels.cpu.pointers import prefetch, stack_zeros
 from sparsa.kernels.cpu.runtime import Kernel
 from sparsa.kernels.cpu.simd import load, size, splat, store
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.exponential import exp
 from sparsa.kernels.cpu.folding import fold
 from sparsa.kernels.cpu.runtime import Kernel, share, task_count
-from sparsa.kernels.cpu.simd import best_lane, exp, fma, load, padded, size, splat, spread, store, where_better
+from sparsa.kernels.cpu.simd import best_lane, fma, load, padded, size, splat, spread, store, where_better
 from sparsa.kernels.cpu.tiles import one_register
 from sparsa.kernels.memory import empty
 from sparsa.kernels.records import Launch

@@ -8,8 +8,8 @@ import torch
 from numpy import int64, uint64
 from torch import Tensor
 
+from sparsa.kernels.cpu.bits import leading_zeros, trailing_zeros
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import trailing_zeros
 from sparsa.kernels.cpu.runtime import Kernel, share, task_count, words
 from sparsa.kernels.cpu.text.powers import (
     FRACTION_BITS,
@@ -17,7 +17,6 @@ from sparsa.kernels.cpu.text.powers import (
     LEAST,
     SLACK,
     Powers,
-    leading_zeros,
     load_word,
     log2_of_power,
     powers,

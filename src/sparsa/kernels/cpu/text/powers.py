@@ -60,12 +60,6 @@ def top_of_product(typing: Any, word: Any, high: Any, low: Any) -> Any:
 
 
 @intrinsic
-def leading_zeros(typing: Any, word: Any) -> Any:
-    """How many bits lie above the highest set one."""
-    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctlz(args[0], ir.IntType(1)(0))
-
-
-@intrinsic
 def load_word(typing: Any, text: Any) -> Any:
     """Eight characters, the first in the lowest byte."""
 

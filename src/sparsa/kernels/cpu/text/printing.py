@@ -7,6 +7,7 @@ import torch
 from numpy import int64, uint64
 from torch import Tensor
 
+from sparsa.kernels.cpu.bits import leading_zeros
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.runtime import Kernel, words
 from sparsa.kernels.cpu.text.powers import (
@@ -15,7 +16,6 @@ from sparsa.kernels.cpu.text.powers import (
     SLACK,
     Powers,
     distance,
-    leading_zeros,
     log2_of_power,
     powers,
     store_word,
