@@ -9,14 +9,12 @@ from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.moves import contiguous
 from sparsa.kernels.cpu.pointers import through
-from sparsa.kernels.cpu.processor import REGISTER_BYTES
+from sparsa.kernels.cpu.processor import SUM_REGISTERS
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, compressed, share, share_rows, task_count
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import add_outer, load, register_count, size, store_stack
 from sparsa.kernels.cpu.tiles import locate, tiling
 from sparsa.kernels.memory import accumulator
-
-_SUM_REGISTERS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers; operands take the rest
 
 
 class RegisterTile(NamedTuple):
@@ -115,8 +113,8 @@ _spmm_kernel, _sampled_kernel = Kernel(_block_spmm), Kernel(_block_sampled)
 
 def register_tile(dtype: torch.dtype, height: int, width: int) -> RegisterTile:
     """The tiles for a result of `height × width`."""
-    tile, _, _, tiles, last = tiling(dtype, width, most=_SUM_REGISTERS // 4)
-    band = 1 << min(height, 8, _SUM_REGISTERS // tile.registers).bit_length() - 1
+    tile, _, _, tiles, last = tiling(dtype, width, most=SUM_REGISTERS // 4)
+    band = 1 << min(height, 8, SUM_REGISTERS // tile.registers).bit_length() - 1
     return RegisterTile(tile._replace(registers=band * tile.registers, ragged=False), tile, tiles, last)
 
 

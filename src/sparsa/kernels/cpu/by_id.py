@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.coordinates import lower_bound
-from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count
+from sparsa.kernels.cpu.runtime import Kernel, Static, part_count, share, task_count
 from sparsa.kernels.memory import allocator, index_dtype, zeros
 from sparsa.kernels.records import Launch
 
@@ -43,17 +43,12 @@ def _sum_sorted(task: int, tasks: int, nnz: int, ids: Any, count: int, values: A
 _scatter_kernel, _parts_kernel, _sorted_kernel = Kernel(_scatter_add), Kernel(_add_parts), Kernel(_sum_sorted)
 
 
-def _part_count(nnz: int, count: int) -> int:
-    """How many arrays of `count` to scatter into: never the thread count, which would change the bits."""
-    return 1 << min(task_count(nnz), nnz // (4 * count) + 1, 8).bit_length() - 1
-
-
 def sum_by_id(ids: Tensor, count: int, is_sorted: bool, dtype: torch.dtype) -> Launch:
     """`out[i] = Σ values[e]` where `ids[e] == i`, in double precision. Sorted ids should come in ones and twos."""
     nnz = ids.shape[0]
     if is_sorted:
         return _sorted_kernel.bind(tasks := task_count(2 * nnz), tasks, nnz, ids, count, dtype, dtype)
-    parts = _part_count(nnz, count)
+    parts = part_count(nnz, count)
     scatter = _scatter_kernel.bind(parts, parts, nnz, ids, count, dtype, torch.float64)
     add_parts = _parts_kernel.bind(1, count, parts, torch.float64, dtype)
     scratch = allocator((parts, count), ids, torch.float64)
@@ -120,7 +115,7 @@ _extreme_kernel, _best_kernel = Kernel(_scatter_extreme), Kernel(_best_of_parts)
 def extreme_by_id(ids: Tensor, count: int, is_max: bool, full: int, dtype: torch.dtype) -> Launch:
     """The greatest or least `values[e]` where `ids[e] == i`. With none, or under `full` of them, 0 is among them."""
     nnz = ids.shape[0]
-    job = _Extremes(count, min(_part_count(nnz, count), 4), Static(1 if is_max else -1), max(full, 1))
+    job = _Extremes(count, min(part_count(nnz, count), 4), Static(1 if is_max else -1), max(full, 1))
     scatter = _extreme_kernel.bind(job.parts, job, nnz, ids, dtype, torch.float64)
     best_of_parts = _best_kernel.bind(tasks := task_count(job.parts * count), tasks, job, torch.float64, dtype)
     scratch = allocator((job.parts, count, 2), ids, torch.float64)

@@ -1,5 +1,6 @@
 """Single passes over coordinates: checking them, and numbering them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,11 @@ def columns(coords: Tensor) -> Columns:
     """A contiguous tensor of coordinates, with its number of rows compiled in."""
     dims, nnz = coords.shape
     return Columns(coords, Static(dims), nnz)
+
+
+def key_shifts(shape: Sequence[int]) -> list[int]:
+    """With coordinates laid side by side in one key: the bits of the key, and then the shift of each dimension."""
+    return [*itertools.accumulate((max(size - 1, 0).bit_length() for size in reversed(shape)), initial=0)][::-1]
 
 
 @helper

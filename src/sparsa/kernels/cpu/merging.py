@@ -15,12 +15,12 @@ from sparsa.kernels import reference
 from sparsa.kernels.compressed import Union
 from sparsa.kernels.cpu.bits import bits_of, count_bits, load_expanded
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.coordinates import Columns, columns
+from sparsa.kernels.cpu.coordinates import Columns, columns, key_shifts
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
 from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count, words
 from sparsa.kernels.cpu.simd import Tile, store
-from sparsa.kernels.cpu.tiles import whole
+from sparsa.kernels.cpu.tiles import element_of
 from sparsa.kernels.memory import empty, index_dtype
 
 _FIRST, _SECOND = 1, 2
@@ -170,7 +170,7 @@ _merge_kernel, _combine_kernel, _number_kernel = Kernel(_merge), Kernel(_combine
 
 def _lines(count: int, width: int, sign: int, dtype: torch.dtype) -> _Lines:
     expands = REGISTER_BYTES == 64 and width == 1 and dtype.itemsize >= 4 and not dtype.is_complex
-    zero = Tile(whole(dtype, 1).element, 16) if expands else None
+    zero = Tile(element_of(dtype), 16) if expands else None
     return _Lines(count, Static(1) if width == 1 else width, Static(sign), zero)
 
 
@@ -192,7 +192,7 @@ class _Sources(Union):
 
 def merge(a: Tensor, b: Tensor, shape: Sequence[int]) -> tuple[Tensor, Union]:
     """The union of two sets of increasing coordinates, neither of them empty, and how they lie in it."""
-    bits, *shifts = reversed([*itertools.accumulate(((size - 1).bit_length() for size in reversed(shape)), initial=0)])
+    bits, *shifts = key_shifts(shape)
     if not 0 < bits <= 63:
         return reference.merge(a, b, shape)
     sets = _Sets(columns(a), columns(b), None if len(shape) <= 2 and a.dtype == torch.int32 else words(shifts))

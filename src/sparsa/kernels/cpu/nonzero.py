@@ -13,7 +13,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import stack_zeros
 from sparsa.kernels.cpu.runtime import Kernel, Static, share, task_count, words
 from sparsa.kernels.cpu.simd import Tile, load
-from sparsa.kernels.cpu.tiles import whole
+from sparsa.kernels.cpu.tiles import element_of
 from sparsa.kernels.memory import empty, index_dtype, packed
 
 
@@ -93,7 +93,7 @@ def nonzero(x: Tensor, grid: Sequence[int], height: int, run: int) -> Tensor:
         x, run = torch.view_as_real(x), 2 * run
     count, tasks = x.numel(), task_count(x.numel() // 8)
     bits, counts = empty(((count + 63) // 64,), x, torch.int64), words(tasks)
-    _elements_kernel(tasks, tasks, count, x, Tile(whole(x.dtype, 1).element, 64), bits, counts)
+    _elements_kernel(tasks, tasks, count, x, Tile(element_of(x.dtype), 64), bits, counts)
     if height * run > 1:
         count, elements = math.prod(grid), bits
         bits = empty(((count + 63) // 64,), elements)

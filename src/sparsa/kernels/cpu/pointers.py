@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -48,6 +49,11 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
     """Call an LLVM intrinsic."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def fetch_line(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Ask for the cache line at `address`, to be read."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
 def _from_float16_bits(builder: ir.IRBuilder, half: ir.Value) -> ir.Value:
@@ -121,6 +127,11 @@ class Pointer(types.Type):
         return value if stored == value.type else builder.trunc(value, stored)
 
 
+def pointer_to(dtype: torch.dtype) -> Pointer:
+    """The type of the address of a tensor of `dtype`."""
+    return Pointer(str(dtype).removeprefix("torch."))
+
+
 @register_model(Pointer)
 class _PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer: Pointer) -> None:
@@ -184,8 +195,7 @@ def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if pointer != types.none:
-            address = builder.bitcast(pointer.at(builder, *args), I8.as_pointer())
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+            fetch_line(builder, pointer.at(builder, *args))
 
     return types.void(pointer, types.int64), generate
 

@@ -11,6 +11,8 @@ FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None e
 
 _has = FEATURES.split(",").__contains__
 REGISTER_BYTES = 64 if _has("+avx512f") else 32 if _has("+avx") or _has("+avx2") else 16
+SUM_REGISTERS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers; operands take the rest
+LINE_BYTES = 64  # in a cache line
 # Elsewhere LLVM converts float16 by calling a C compiler's library, which a process need not have.
 CONVERTS_FLOAT16 = _has("+f16c") or TRIPLE.startswith(("aarch64", "arm64"))
 

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import cache_name, compiled, helper
-from sparsa.kernels.cpu.pointers import I64, Pointer
+from sparsa.kernels.cpu.pointers import I64, pointer_to
+from sparsa.kernels.cpu.processor import LINE_BYTES
 from sparsa.kernels.cpu.simd import Tile, Vector
 from sparsa.kernels.cpu.threads import run_on_threads, thread_count
 from sparsa.kernels.records import Launch
@@ -28,8 +29,7 @@ from sparsa.torch_internals import require_data
 
 TASK_WORK = 1 << 15  # elements in a task: about what it costs to wake a thread
 WORKER = "worker"  # as an argument, this becomes the number of the thread, to index scratch memory by
-_HEADER = 4  # words before the arguments: threads arrived, threads, tasks, and where the counters start
-_LINE = 64  # bytes; each thread's counter gets a cache line
+_HEADER = 4  # words before the arguments: threads arrived, threads, tasks, and where the counters start, a line each
 
 
 class Static(NamedTuple):
@@ -66,6 +66,11 @@ def words(numbers: Iterable[int] | int) -> array.array:
 def task_count(work: int) -> int:
     """How many tasks to make of `work` elements."""
     return work // TASK_WORK + 1
+
+
+def part_count(nnz: int, count: int) -> int:
+    """How many arrays of `count` to scatter into: never the thread count, which would change the bits."""
+    return 1 << min(task_count(nnz), nnz // (4 * count) + 1, 8).bit_length() - 1
 
 
 @helper
@@ -140,7 +145,7 @@ def _numba_type(kind: Any) -> types.Type:
     if type(kind) is tuple:
         return types.NamedTuple([_numba_type(field) for field in kind[1:]], kind[0])
     if isinstance(kind, torch.dtype):
-        return Pointer(str(kind).removeprefix("torch."))
+        return pointer_to(kind)
     if isinstance(kind, Tile):
         return Vector(kind)
     return {None: types.none, float: types.float64}.get(kind, types.int64)
@@ -218,7 +223,7 @@ class Kernel:
         block = [0, threads := 1 if tasks < 2 else thread_count(tasks), tasks, 0]
         signature = tuple(_encode(arguments, block, []))
         code, block[3] = self.compiled.get(signature) or self._build(signature), len(block)
-        packed = struct.pack(f"{len(block)}q{threads * _LINE}x", *block)
+        packed = struct.pack(f"{len(block)}q{threads * LINE_BYTES}x", *block)
         if threads == 1:
             code.run_here(packed)
         else:
@@ -231,14 +236,14 @@ class Kernel:
         assert late[0] == len(block), "a word follows the tensors that each launch supplies"
         code, block[3] = self.compiled.get(signature) or self._build(signature), len(block) + len(late)
         head, run_here = struct.pack(f"{len(block)}q", *block), code.run_here
-        pack = partial(struct.Struct(f"{len(head)}s{len(late)}q{_LINE}x").pack, head)
+        pack = partial(struct.Struct(f"{len(head)}s{len(late)}q{LINE_BYTES}x").pack, head)
 
         def launch(*tensors: Tensor, alive: tuple = arguments) -> None:
             if 0 in (addresses := [*map(_address, tensors)]):
                 raise ValueError("an operand has no memory: was its storage resized or freed?")
             if tasks < 2 or (threads := thread_count(tasks)) == 1:
                 return run_here(pack(*addresses))
-            layout = f"2q{len(head) - 16}s{len(late)}q{threads * _LINE}x"
+            layout = f"2q{len(head) - 16}s{len(late)}q{threads * LINE_BYTES}x"
             return run_on_threads(code.address, struct.pack(layout, 0, threads, head[16:], *addresses), threads)
 
         return launch

@@ -6,6 +6,7 @@ from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pieces import Pieces, cut
 from sparsa.kernels.cpu.pointers import prefetch, stack_zeros, through
+from sparsa.kernels.cpu.processor import LINE_BYTES
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, share_rows, words
 from sparsa.kernels.cpu.simd import load, size
 from sparsa.kernels.memory import empty
@@ -14,7 +15,6 @@ CHUNK = 256  # the longest run of terms that is summed in one go, as in a dense 
 _PIECE = 16 * CHUNK  # the most of a row that one thread takes
 _WINDOW_WORK, _NUMBERS_WORK = 2048, 8192  # it takes more single numbers than rows of them to be worth a thread
 _CACHED_ENTRIES, _CACHED_BYTES = 1 << 19, 2 << 20  # more than these outgrow the second cache
-_LINE = 64  # bytes
 _FORESEEN_CHANGES = 12_000  # of row length, which a processor's branch predictor can learn
 _AHEAD = 32  # slots, which take about as long as a fetch from memory
 _RECENT, _SAMPLE = 2048, 16384  # rows of a dense operand that count as cached, and slots to try that on
@@ -87,10 +87,10 @@ def schedule(rows: Rows, width: int, itemsize: int) -> Schedule:
     for memory, so rows go in order, and ask ahead for what the processor cannot foresee.
     """
     work, taken = _NUMBERS_WORK if width == 1 else _WINDOW_WORK, width * itemsize
-    if taken <= _LINE:
+    if taken <= LINE_BYTES:
         return rows.kept(_schedule, work, rows.count > _FORESEEN_CHANGES and rows.kept(_is_irregular), 0)
     is_far = rows.col_count * taken > _CACHED_BYTES and rows.cols is not None and rows.kept(_is_scattered)
-    return rows.kept(_schedule, work, False, _LINE // itemsize if is_far else 0)
+    return rows.kept(_schedule, work, False, LINE_BYTES // itemsize if is_far else 0)
 
 
 def pieces_of(rows: Rows) -> Pieces:

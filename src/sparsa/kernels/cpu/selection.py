@@ -15,7 +15,7 @@ from sparsa.kernels.cpu.coordinates import Columns, columns
 from sparsa.kernels.cpu.pointers import through
 from sparsa.kernels.cpu.runtime import Compressed, Kernel, Static, compressed, share, share_rows, task_count, words
 from sparsa.kernels.cpu.simd import Tile, load, splat, store
-from sparsa.kernels.cpu.tiles import whole
+from sparsa.kernels.cpu.tiles import element_of
 from sparsa.kernels.memory import allocator, empty, index_dtype
 from sparsa.kernels.records import Pick
 
@@ -203,7 +203,7 @@ def pick(rows: Rows, others: Tensor, wanted: Tensor, dtype: torch.dtype | None) 
     if not count:
         return reference.pick(rows, others, wanted, dtype)
     wide, arrays = torch.promote_types(others.dtype, index_dtype(count)), compressed(rows)
-    source = _Source(arrays, columns(others), Tile("int64", _RUN), Tile(whole(moved, 1).element, _RUN))
+    source = _Source(arrays, columns(others), Tile("int64", _RUN), Tile(element_of(moved), _RUN))
     tasks, for_offsets = (
         task_count(count * (rows.nnz // max(rows.count, 1) + 8)),
         allocator((count + 1,), wanted, torch.int64),

@@ -99,6 +99,12 @@ def first_lanes(builder: ir.IRBuilder, numbers: list[int], count: ir.Value) -> i
     return builder.icmp_signed("<", limit.type(numbers), limit)
 
 
+def masked_load(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value) -> ir.Value:
+    """The register at `address`, with zeros in the lanes that `mask` leaves out. Those are not read."""
+    kind = address.type.pointee
+    return call(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
+
+
 def _places(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, offset: Any, count: Any) -> Any:
     """The address of each register, and its mask if it has one."""
     tile, stored = vector.tile, shaped_like(pointer.stored, vector.register)
@@ -111,13 +117,10 @@ def _places(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, 
 
 
 def _load(builder: ir.IRBuilder, pointer: Pointer, vector: Vector, base: Any, offset: Any, count: Any) -> list:
-    registers, stored = [], shaped_like(pointer.stored, vector.register)
-    for address, mask in _places(builder, pointer, vector, base, offset, count):
-        if mask is None:
-            registers.append(builder.load(address, align=1))
-        else:
-            name = f"llvm.masked.load.{suffix(stored)}.p0"
-            registers.append(call(builder, name, stored, address, I32(1), mask, stored(None)))
+    registers = [
+        builder.load(address, align=1) if mask is None else masked_load(builder, address, mask)
+        for address, mask in _places(builder, pointer, vector, base, offset, count)
+    ]
     return [pointer.widen(builder, register) for register in registers]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsa.kernels import reference
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.coordinates import linear, lower_bound, ordering
+from sparsa.kernels.cpu.coordinates import key_shifts, linear, lower_bound, ordering
 from sparsa.kernels.cpu.pointers import stack_zeros
 from sparsa.kernels.cpu.runtime import Kernel, Static, put, share, share_rows, task_count, words
 from sparsa.kernels.cpu.threads import thread_count
@@ -199,7 +199,7 @@ _sort_kernel, _unpack_kernel = Kernel(_sort_buckets), Kernel(_unpack)
 def sort(coords: Tensor, shape: Sequence[int]) -> Sorted:
     """Sort the columns of `coords` stably and merge repeats: into buckets that fit the cache, then each by radix."""
     dims, nnz = coords.shape
-    shifts = list(itertools.accumulate((max(size - 1, 0).bit_length() for size in reversed(shape)), initial=0))[::-1]
+    shifts = key_shifts(shape)
     low = nnz.bit_length()
     top = min(max(min(low - _BUCKET_BITS, _DIGIT_BITS), shifts[0] + low - 63, 0), shifts[0])
     if shifts[0] > 63 or top > max(low, _DIGIT_BITS):

@@ -23,7 +23,8 @@ class Tiling(NamedTuple):
     last: int
 
 
-def _element(dtype: torch.dtype) -> str:
+def element_of(dtype: torch.dtype) -> str:
+    """The element of a `Tile` that holds sums of `dtype`."""
     return str(accumulator(dtype)).removeprefix("torch.")
 
 
@@ -36,17 +37,30 @@ def is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
 
 
+def covering(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+@helper
+def doubled(size: int, least: int) -> int:
+    """`size`, doubled until it is at least `least`."""
+    while size < least:
+        size *= 2
+    return size
+
+
 @functools.lru_cache(1024)
 def whole(dtype: torch.dtype, width: int, channels: int = 1, repeat: int = 1) -> Tile:
     """One tile that covers `width` numbers."""
-    lanes = min(lanes_of(dtype), 1 << (width - 1).bit_length())
-    return Tile(_element(dtype), lanes, -(-width // lanes), width % lanes != 0, channels, repeat)
+    lanes = min(lanes_of(dtype), covering(width))
+    return Tile(element_of(dtype), lanes, -(-width // lanes), width % lanes != 0, channels, repeat)
 
 
 @functools.cache
 def one_register(dtype: torch.dtype) -> Tile:
     """A register for up to as many consecutive numbers as it holds."""
-    return Tile(_element(dtype), lanes_of(dtype), ragged=True)
+    return Tile(element_of(dtype), lanes_of(dtype), ragged=True)
 
 
 def channel_group(dtype: torch.dtype, channels: int, width: int) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
+from sparsa.kernels.cpu.coordinates import lower_bound
 from sparsa.kernels.cpu.direct.arguments import Memory, Worker
 from sparsa.kernels.cpu.direct.dense import (
     PRODUCT_NUMBERS,
@@ -92,10 +93,7 @@ def _first_from(rows: Memory, low: int, high: int, least: int) -> int:
         return low
     if rows[high - 1] < least:
         return high
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if rows[middle] < least else (low, middle)
-    return low
+    return low + lower_bound(rows + low, high - low, least)
 
 
 @helper

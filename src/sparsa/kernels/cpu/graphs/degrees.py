@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.runtime import Kernel, share, task_count, words
+from sparsa.kernels.cpu.runtime import Kernel, part_count, share, task_count, words
 from sparsa.kernels.memory import empty
 
 _SUM, _INVERT, _SCALE = 1, 2, 4
@@ -86,7 +86,7 @@ def normalize(rows: Tensor, cols: Tensor | None, values: Tensor, scale: Tensor) 
     """`scale[rows] * values * scale[cols]`, once `scale` is filled in from the sums of the rows."""
     nnz, count = rows.shape[0], scale.shape[0]
     tasks, edges = task_count(nnz), _Edges(nnz, rows, rows if cols is None else cols, count)
-    parts = 1 << min(tasks, nnz // (4 * count) + 1, 8).bit_length() - 1  # never the thread count
+    parts = part_count(nnz, count)
     arrays = _Arrays(values, parts, empty((parts, count), values, torch.float64), scale, empty((nnz,), values))
     # Several tasks must wait for each other between the phases.
     for phases in (_SUM, _INVERT, _SCALE) if tasks > 1 else (_SUM | _INVERT | _SCALE,):

@@ -13,7 +13,7 @@ from sparsa.kernels.cpu.moves import fill_ranges
 from sparsa.kernels.cpu.runtime import WORKER
 from sparsa.kernels.cpu.simd import Tile
 from sparsa.kernels.cpu.threads import thread_count
-from sparsa.kernels.cpu.tiles import lanes_of
+from sparsa.kernels.cpu.tiles import element_of, lanes_of
 from sparsa.kernels.graphs import Clouds
 from sparsa.kernels.memory import empty, index_dtype, require_room, zeros
 from sparsa.kernels.reference.graphs import neighbors as reference
@@ -48,7 +48,7 @@ def _prepared(clouds: Clouds, k: int, reach: float) -> tuple[int, Given]:
     dtype = x.dtype if len(x) <= _EXACT_IDS else torch.float64
     x, x_ids = _in_tree_order(x.to(dtype), x_ids, x_bounds, large)
     y, y_ids = (x, x_ids) if is_self else _in_tree_order(y.to(dtype), y_ids, y_bounds, large)
-    tile = Tile(str(dtype).removeprefix("torch."), 2 * lanes_of(dtype))  # with four points, eight sums are in flight
+    tile = Tile(element_of(dtype), 2 * lanes_of(dtype))  # with four points, eight sums are in flight
     tasks, room = -(-len(y) // QUERIES), tile.lanes * scratch_vectors(dims, k)
     scratch, limit = empty((thread_count(tasks), room), x), max(reach * reach, torch.finfo(dtype).tiny)
     return tasks, Given(

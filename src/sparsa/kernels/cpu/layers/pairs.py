@@ -16,7 +16,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.layers.panels import opaque
 from sparsa.kernels.cpu.pointers import I16, I32, I64, call, constant
 from sparsa.kernels.cpu.processor import FEATURES, REGISTER_BYTES
-from sparsa.kernels.cpu.simd import Tile, Vector, broadcast, first_lanes, shuffle
+from sparsa.kernels.cpu.simd import Tile, Vector, broadcast, first_lanes, masked_load, shuffle
 
 _HALVES, _WORDS = ir.VectorType(I16, 32), ir.VectorType(I32, 16)
 _LEAST = (127 - 56) << 7  # the bits of 2⁻⁵⁶
@@ -50,8 +50,7 @@ def _dot(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir
 def _has_tiny(typing: Any, values: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         mask = first_lanes(builder, list(range(32)), args[1])
-        operands = _halves_at(builder, args[0]), I32(1), mask, _HALVES(None)
-        return _any_tiny(builder, call(builder, "llvm.masked.load.v32i16.p0", _HALVES, *operands))
+        return _any_tiny(builder, masked_load(builder, _halves_at(builder, args[0]), mask))
 
     return types.boolean(values, types.int64), generate
 

@@ -84,14 +84,6 @@ def with_scratch(bind: Callable[[int], Bound], work: int, dtype: torch.dtype) ->
     return launch
 
 
-@helper
-def tile_size(tokens: int, least: int) -> int:
-    """The size of the smallest tile, from `least` up, that holds `tokens`."""
-    while least < tokens:
-        least *= 2
-    return least
-
-
 def hidden(builder: ir.IRBuilder, value: ir.Value, register: str = "r") -> ir.Value:
     """`value` in a register of some class, with nothing known of it to the compiler."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=False)

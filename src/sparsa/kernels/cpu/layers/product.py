@@ -15,7 +15,6 @@ from sparsa.kernels.cpu.layers.panels import (
     Tiles,
     capacity,
     pack,
-    tile_size,
     tiles_of,
     unpack,
     with_scratch,
@@ -27,6 +26,7 @@ from sparsa.kernels.cpu.moves import move
 from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
 from sparsa.kernels.cpu.simd import channel_zeros, load, size, spread, store
+from sparsa.kernels.cpu.tiles import doubled
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.kernels.plans import Key, Plans
 from sparsa.kernels.records import Launch
@@ -125,7 +125,7 @@ def _add(step: _Step, panel: Any, tile: int, tiles: Tiles) -> None:
 def _linear(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, given: Operands) -> None:
     token, top = task // cut.chunks * size(tiles.eight), task % cut.chunks * cut.rows
     tokens, bottom = min(cut.tokens - token, size(tiles.eight)), min(top + cut.rows, runs.height)
-    tile, panel = tile_size(tokens, size(tiles.quarter)), given.scratch + cut.worker * cut.room
+    tile, panel = doubled(size(tiles.quarter), tokens), given.scratch + cut.worker * cut.room
     sums, slots = panel + cut.panel, (runs.starts[top * runs.blocks], runs.starts[bottom * runs.blocks])
     may_pair = tile >= size(tiles.four) and _suits_pairs(given.values, slots[0], slots[1], in_pairs)
     together = size(tiles.eight) // tile << may_pair  # blocks in a panel, of which a narrower one holds more

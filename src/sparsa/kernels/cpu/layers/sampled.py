@@ -9,21 +9,12 @@ from torch import Tensor
 from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.folding import dots
 from sparsa.kernels.cpu.layers.pairs import multiplies_pairs, pair_products, pair_up
-from sparsa.kernels.cpu.layers.panels import (
-    Bound,
-    Region,
-    Tiles,
-    capacity,
-    opaque,
-    pack,
-    tile_size,
-    tiles_of,
-    with_scratch,
-)
+from sparsa.kernels.cpu.layers.panels import Bound, Region, Tiles, capacity, opaque, pack, tiles_of, with_scratch
 from sparsa.kernels.cpu.layers.runs import Runs, runs_of
 from sparsa.kernels.cpu.pointers import prefetch, through
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, Static
 from sparsa.kernels.cpu.simd import load, size, splat, store
+from sparsa.kernels.cpu.tiles import doubled
 from sparsa.kernels.memory import accumulator, empty
 from sparsa.kernels.plans import Key, Plans
 from sparsa.kernels.records import Launch
@@ -126,7 +117,7 @@ def _sampled(task: int, runs: Runs, tiles: Tiles, in_pairs: Any, cut: _Cut, give
     left = right + cut.panel
     for token in range(0, cut.tokens, size(tiles.eight)):
         tokens = min(cut.tokens - token, size(tiles.eight))
-        tile = tile_size(tokens, size(tiles.one) if tokens <= size(tiles.one) else size(tiles.four))
+        tile = doubled(size(tiles.one) if tokens <= size(tiles.one) else size(tiles.four), tokens)
         pack(Region(given.a + (token * runs.height + top), runs.height, tokens, rows), left, tile, tiles.one)
         may_pair = tile == size(tiles.eight) and _paired(left, rows * tile, in_pairs)
         for block in range(first, first + cut.blocks):

@@ -18,7 +18,17 @@ from sparsa.kernels.cpu.layers.runs import Runs
 from sparsa.kernels.cpu.pointers import FLOAT, I32, I64, call, constant
 from sparsa.kernels.cpu.processor import REGISTER_BYTES
 from sparsa.kernels.cpu.runtime import WORKER, Kernel, share
-from sparsa.kernels.cpu.simd import Tile, broadcast, first_lanes, load, multiply_add, register_count, size, store
+from sparsa.kernels.cpu.simd import (
+    Tile,
+    broadcast,
+    first_lanes,
+    load,
+    masked_load,
+    multiply_add,
+    register_count,
+    size,
+    store,
+)
 from sparsa.kernels.memory import accumulator
 from sparsa.kernels.records import Launch
 
@@ -55,8 +65,7 @@ def _add_windows(typing: Any, sums: Any, weights: Any, entries: Any, x: Any, str
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         cols, count, base = (builder.extract_value(args[2], field) for field in range(3))
         exists = first_lanes(builder, list(range(_LANES)), count)
-        operands = builder.bitcast(cols, _WORDS.as_pointer()), I32(1), exists, _WORDS(None)
-        places = call(builder, "llvm.masked.load.v16i32.p0", _WORDS, *operands)
+        places = masked_load(builder, builder.bitcast(cols, _WORDS.as_pointer()), exists)
         places = builder.sub(places, broadcast(builder, builder.trunc(base, I32), _LANES))
         is_term = builder.and_(exists, builder.icmp_unsigned("<", places, constant(_WORDS, reach)))
         (factors,), results = weights.split(builder, args[1]), []

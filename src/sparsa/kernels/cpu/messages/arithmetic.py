@@ -10,13 +10,10 @@ from collections.abc import Callable, Sequence
 import torch
 from llvmlite import ir
 
-from sparsa.kernels.cpu.pointers import DOUBLE, FLOAT, I32, I64, Pointer, call, shaped_like
+from sparsa.kernels.cpu.pointers import DOUBLE, FLOAT, I32, I64, call, pointer_to, shaped_like
+from sparsa.kernels.cpu.simd import suffix
 
 _ERF_IS_ONE = 6.0  # from here on, in either type
-
-
-def pointer_to(dtype: torch.dtype) -> Pointer:
-    return Pointer(str(dtype).removeprefix("torch."))
 
 
 class Literal(ir.Value):
@@ -64,8 +61,7 @@ class Arithmetic:
 
     def _intrinsic(self, name: str, *operands: ir.Value | float) -> ir.Value:
         def emit(*args: ir.Value) -> ir.Value:
-            kind = args[0].type
-            return call(self.builder, f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *args)
+            return call(self.builder, f"llvm.{name}.{suffix(args[0].type)}", args[0].type, *args)
 
         return self._emit(emit, *operands)
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from sparsa.kernels.cpu.messages.arithmetic import Arithmetic, filled, pointer_to
+from sparsa.kernels.cpu.messages.arithmetic import Arithmetic, filled
 from sparsa.kernels.cpu.messages.outer_products import OuterProduct, factors_of
 from sparsa.kernels.cpu.messages.vectors import LOOP_OF, Item, Lanes, Vectors, registers
-from sparsa.kernels.cpu.pointers import DOUBLE, I8, I32, I64, call
+from sparsa.kernels.cpu.pointers import DOUBLE, I64, fetch_line, pointer_to
+from sparsa.kernels.cpu.processor import LINE_BYTES
 from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program
 
 SYMBOL = "message"
@@ -122,14 +123,13 @@ class _Kernel:
             (table, position, dtype, size, start)
             for position, dtype, place, (size,) in operands
             if self.tables.get(table := {COL: "cols", ENTRY: "order"}.get(place, "")) is not None
-            for start in range(0, size, 64 // dtype.itemsize)[:_LINES_OF_A_ROW]
+            for start in range(0, size, LINE_BYTES // dtype.itemsize)[:_LINES_OF_A_ROW]
         ]
         later = builder.add(slot, I64(max(8, _LINES_AHEAD // max(len(lines), 4))))
         later = builder.select(builder.icmp_signed("<", later, self._word(HEADER.index("nnz"))), later, slot)
         for table, position, dtype, size, start in lines:
             item = self._item(builder, position, dtype, self._through(builder, table, later), size)
-            address = builder.bitcast(item.at(builder, start, 1), I8.as_pointer())
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+            fetch_line(builder, item.at(builder, start, 1))
 
     def _registers(self, products: dict[int, OuterProduct]) -> list[_Register]:
         """In an order that keeps together the same lanes of different outputs, which share their steps."""

@@ -9,18 +9,17 @@ from llvmlite import ir
 from sparsa.kernels.cpu.messages.arithmetic import Arithmetic
 from sparsa.kernels.cpu.messages.vectors import Item, Vectors, registers
 from sparsa.kernels.cpu.pointers import I64
-from sparsa.kernels.cpu.processor import REGISTER_BYTES
+from sparsa.kernels.cpu.processor import REGISTER_BYTES, SUM_REGISTERS
 from sparsa.kernels.messages.expression import ENTRY, Program, Term, program_of
 
 _BATCH = 32  # entries; their factors stay in the first cache
-_SUMS = 16 if REGISTER_BYTES == 64 else 8  # half of the registers
 
 
 def factors_of(program: Program, step: int) -> list[int] | None:
     """The steps that a step is the outer product of, if it is one and too large for the registers."""
     op, args, (size,), _ = program.steps[step]
     spreads = [program.steps[arg] for arg in args]
-    if op != "mul" or any([x.op != "spread" for x in spreads]) or len(registers(size, program.dtype)) <= _SUMS:
+    if op != "mul" or any([x.op != "spread" for x in spreads]) or len(registers(size, program.dtype)) <= SUM_REGISTERS:
         return None
     return [x.args[0] for x in spreads]
 
@@ -57,8 +56,8 @@ class OuterProduct:
         function.linkage = "internal"
         function.attributes.add("noinline")
         (sums, *buffers, count), builder = function.args, ir.IRBuilder(function.append_basic_block())
-        for first in range(0, len(self.lanes), _SUMS):
-            group, before = self.lanes[first : first + _SUMS], builder.block
+        for first in range(0, len(self.lanes), SUM_REGISTERS):
+            group, before = self.lanes[first : first + SUM_REGISTERS], builder.block
             slots = [builder.gep(sums, [I64(first + n)]) for n in range(len(group))]
             starts, loop = [I64(0), *map(builder.load, slots)], Arithmetic(function.append_basic_block(), self.dtype)
             builder.branch(loop.builder.block)

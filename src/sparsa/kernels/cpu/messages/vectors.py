@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from sparsa.kernels.cpu.messages.arithmetic import Arithmetic, filled, pointer_to
-from sparsa.kernels.cpu.pointers import I32, I64
-from sparsa.kernels.cpu.tiles import is_power_of_two, lanes_of
+from sparsa.kernels.cpu.messages.arithmetic import Arithmetic, filled
+from sparsa.kernels.cpu.pointers import I32, I64, pointer_to
+from sparsa.kernels.cpu.tiles import covering, is_power_of_two, lanes_of
 from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program
 
 Lanes = tuple[int | None, ...]  # `None` where any value will do
@@ -47,13 +47,9 @@ def shuffled(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Se
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))([lane or 0 for lane in lanes]))
 
 
-def _covering(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def registers(size: int, dtype: torch.dtype) -> list[Lanes]:
     """How so many elements lie in registers."""
-    width = min(lanes_of(dtype), _covering(size))
+    width = min(lanes_of(dtype), covering(size))
     return [tuple([n if n < size else None for n in range(at, at + width)]) for at in range(0, size, width)]
 
 
@@ -145,7 +141,7 @@ class Vectors:
     def _picked(self, step: int, lanes: Lanes, loop: Arithmetic) -> Emitting:
         """Shuffle `lanes` out of the registers that a step lies in."""
         (size,), result = self.steps[step].shape, None
-        width = min(self.width, _covering(size))
+        width = min(self.width, covering(size))
         for index in dict.fromkeys([n // width for n in lanes if n is not None]):
             own = tuple([n if n < size else None for n in range(index * width, (index + 1) * width)])
             if self.steps[step].op != "total":
@@ -169,8 +165,8 @@ class Vectors:
             return functools.reduce(loop.add, chains)
         # Each sum is first brought down to `span` lanes. Several of those may share a register.
         run, outers = count * inner, [n // inner for n in lanes[::inner] if n is not None]
-        span = min(self.width, _covering(run))
-        together = min(self.width // span, _covering(len(outers)))
+        span = min(self.width, covering(run))
+        together = min(self.width // span, covering(len(outers)))
         parts: list[ir.Value] = []
         for first in range(0, len(outers), together):
             group, total = (*outers[first : first + together], *[None] * together)[:together], None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.cpu.compiling import helper
-from sparsa.kernels.cpu.pointers import I32, prefetch, stack_zeros, through
+from sparsa.kernels.cpu.pointers import prefetch, stack_zeros, through
 from sparsa.kernels.cpu.randomness import stream_of
 from sparsa.kernels.cpu.runtime import Kernel, put, words
 from sparsa.kernels.cpu.sampling.rows import (
@@ -24,6 +24,8 @@ from sparsa.kernels.cpu.sampling.rows import (
     weighted,
     weighted_with_replacement,
 )
+from sparsa.kernels.cpu.simd import broadcast
+from sparsa.kernels.cpu.tiles import doubled
 from sparsa.kernels.memory import empty, index_dtype
 from sparsa.kernels.sampling import ALL, Draw, refuse_weight
 
@@ -66,10 +68,7 @@ class Lists(NamedTuple):
 @helper
 def set_cells(wanted: int) -> int:
     """A power of 2 at which a set of so many members seldom probes twice."""
-    size = 2048
-    while size < 8 * wanted:
-        size *= 2
-    return size
+    return doubled(2048, 8 * wanted)
 
 
 @helper
@@ -113,14 +112,7 @@ def _store_run(typing: Any, pointer: Any, offset: Any, first: Any, step: Any) ->
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if pointer != types.none:
             run = ir.VectorType(pointer.stored, RUN)
-            firsts, steps = (
-                builder.shuffle_vector(
-                    builder.insert_element(run(None), pointer.narrow(builder, number), I32(0)),
-                    run(None),
-                    ir.VectorType(I32, RUN)(None),
-                )
-                for number in args[2:]
-            )
+            firsts, steps = (broadcast(builder, pointer.narrow(builder, number), RUN) for number in args[2:])
             numbers = builder.add(firsts, builder.mul(steps, run(list(range(RUN)))))
             builder.store(numbers, builder.bitcast(pointer.at(builder, *args[:2]), run.as_pointer()), align=1)
 

@@ -6,6 +6,7 @@ from sparsa.kernels.cpu.compiling import helper
 from sparsa.kernels.cpu.pointers import prefetch
 from sparsa.kernels.cpu.randomness import random_word
 from sparsa.kernels.cpu.sampling.drawing import AHEAD
+from sparsa.kernels.cpu.tiles import doubled
 
 # With up to so many nodes in the graph for each that may be met, every node gets a cell of its own: clearing them
 # costs less than hashing would.
@@ -24,9 +25,7 @@ class Table(NamedTuple):
 @helper
 def table_size(room: int, universe: int) -> int:
     """The cells that `room` nodes of `range(universe)` need. It never falls as `room` rises."""
-    size = 1024
-    while size < 4 * room:
-        size *= 2
+    size = doubled(1024, 4 * room)
     return universe if universe <= size * (_DIRECT // 4) else size
 
 
