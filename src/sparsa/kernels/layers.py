@@ -22,7 +22,8 @@ def is_layer(nnz: int, height: int, depth: int) -> bool:
     return min(height, depth) >= _LEAST_SIDE and nnz * _MOST_SPARSE >= height * depth
 
 
-def _by_feature(x: Tensor, tokens: int) -> Tensor:
+def by_feature(x: Tensor, tokens: int) -> Tensor:
+    """`x` as `(features, tokens)`."""
     return x.reshape(tokens, x.shape[-1]).mT
 
 
@@ -42,11 +43,11 @@ def linear(values: Tensor, x: Tensor, coords: Tensor, rows: Key, cols: Key, bias
     kernels = layer_kernels(x) if tokens and is_layer(nnz, height, cols[-1]) else None
     if kernels and (launch := kernels.linear(plans_of(coords), rows, cols, tokens, x.dtype, bias is not None)):
         return returning(launch, allocate, values, x, *biases)
-    product = products.spmm(values, _by_feature(x, tokens), coords, rows, cols, (tokens,), (height, tokens))
+    product = products.spmm(values, by_feature(x, tokens), coords, rows, cols, (tokens,), (height, tokens))
     contiguous = index_kernels(x).contiguous
 
     def transposing(values: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = contiguous(product(values, _by_feature(x, tokens)).mT)
+        out = contiguous(product(values, by_feature(x, tokens)).mT)
         # Autograd would forbid writing to a view that a custom function returned.
         return (out if bias is None else out.add_(bias)).view(shape).detach()
 
@@ -62,5 +63,5 @@ def linear_sampled(a: Tensor, b: Tensor, coords: Tensor, rows: Key, cols: Key) -
     kernels = layer_kernels(a) if _token_count(b, cols[-1]) and is_layer(nnz, rows[-1], cols[-1]) else None
     if kernels and (launch := kernels.linear_sampled(plans_of(coords), rows, cols, tokens, a.dtype)):
         return returning(launch, allocator((nnz,), a), a, b)
-    product = products.sampled(_by_feature(a, tokens), _by_feature(b, tokens), coords, rows, cols, (tokens,), (nnz,))
-    return lambda a, b: product(_by_feature(a, tokens), _by_feature(b, tokens))
+    product = products.sampled(by_feature(a, tokens), by_feature(b, tokens), coords, rows, cols, (tokens,), (nnz,))
+    return lambda a, b: product(by_feature(a, tokens), by_feature(b, tokens))

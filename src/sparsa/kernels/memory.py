@@ -37,6 +37,11 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_complex else torch.int64
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """`tensor` in the type in which its sums are taken."""
+    return as_dtype(tensor, accumulator(tensor.dtype))
+
+
 def _too_large(what: str, size: int) -> ResultTooLargeError:
     return ResultTooLargeError(
         f"out of memory: {what} needs {size / 2**30:,.1f} GiB; compute it in parts, or mask it to the entries you need"

@@ -59,6 +59,14 @@ def refuse_weight(weights: Tensor, entry: int) -> NoReturn:
     )
 
 
+def checked_weights(weights: Tensor, entries: Tensor) -> Tensor:
+    """The weights of `entries` in float64, once each is known to be finite and not negative."""
+    read = weights[entries].double()
+    if len(faults := entries[~((read >= 0) & read.isfinite())]):
+        refuse_weight(weights, int(faults[0]))
+    return read
+
+
 def refuse_outside(nodes: Tensor, count: int) -> None:
     """Raise an error that names the first of `nodes` that is not in `range(count)`, if there is one."""
     if len(outside := nodes[(nodes.long() < 0) | (nodes.long() >= count)]):

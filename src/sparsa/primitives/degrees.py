@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from sparsa.kernels.backends import degree_kernels
-from sparsa.kernels.memory import accumulator, allocator, as_dtype, packed, require_fit
+from sparsa.kernels.memory import allocator, as_dtype, packed, require_fit, widened
 from sparsa.kernels.plans import Key, plans_of
 from sparsa.primitives.segments import gather, segment_sum
 from sparsa.primitives.wiring import fused
@@ -50,5 +50,5 @@ _in_one_kernel = fused(
 def normalized(values: Tensor, coords: Tensor, rows: Key, cols: Key, is_symmetric: bool) -> Tensor:
     """`values / d[row]`, or `values / sqrt(d[row] * d[col])`, where `d` sums each row. A degree of 0 gives 0."""
     is_fused = values.is_cpu and values.ndim == 1 and values.is_floating_point() and values.numel() > 0
-    wide = as_dtype(values, accumulator(values.dtype))
+    wide = widened(values)
     return as_dtype((_in_one_kernel if is_fused else _composite)(wide, coords, rows, cols, is_symmetric), values.dtype)

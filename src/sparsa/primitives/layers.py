@@ -10,14 +10,10 @@ from torch import Tensor
 from sparsa.kernels import layers as kernels
 from sparsa.kernels.plans import Key
 from sparsa.primitives.calls import bound
-from sparsa.primitives.products import sampled, spmm
+from sparsa.primitives.products import sampled, spmm, swapped
 from sparsa.primitives.wiring import affine, multilinear
 
 _WHERE = "Tensor coords, SymInt[] rows, SymInt[] cols) -> Tensor"
-
-
-def _by_feature(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).mT
 
 
 def _map_linear(size: int, dims: Sequence[Any], values: Tensor, x: Tensor, *where: Any) -> tuple[Tensor, int]:
@@ -26,7 +22,7 @@ def _map_linear(size: int, dims: Sequence[Any], values: Tensor, x: Tensor, *wher
 
     def transposing(values: Tensor, x: Tensor) -> Tensor:
         tokens, height = math.prod(x.shape[:-1]), where[1][-1]
-        out = spmm(values, _by_feature(x), *where, (tokens, 1, 0, 1, 1), (height, tokens))
+        out = spmm(values, kernels.by_feature(x, tokens), *where, (tokens, 1, 0, 1, 1), (height, tokens))
         return out.mT.reshape(*x.shape[:-1], height)
 
     return torch.vmap(transposing, tuple(dims))(values, x), 0
@@ -34,8 +30,9 @@ def _map_linear(size: int, dims: Sequence[Any], values: Tensor, x: Tensor, *wher
 
 def _map_sampled(size: int, dims: Sequence[Any], a: Tensor, b: Tensor, *where: Any) -> tuple[Tensor, int]:
     def transposing(a: Tensor, b: Tensor) -> Tensor:
-        sizes = math.prod(a.shape[:-1]), 1, 0, 1, 1
-        return sampled(_by_feature(a), _by_feature(b), *where, sizes, (where[0].shape[1],))
+        tokens = math.prod(a.shape[:-1])
+        a, b = kernels.by_feature(a, tokens), kernels.by_feature(b, tokens)
+        return sampled(a, b, *where, (tokens, 1, 0, 1, 1), (where[0].shape[1],))
 
     return torch.vmap(transposing, tuple(dims))(a, b), 0
 
@@ -45,8 +42,7 @@ def _transposed(_: object, coords: Tensor, rows: Key, cols: Key) -> Callable[[Te
 
 
 def _input_gradient(*arguments: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    product = _transposed(*arguments)
-    return lambda grad, values: product(values, grad)
+    return swapped(_transposed(*arguments))
 
 
 def _fake_linear(values: Tensor, x: Tensor, *rest: Any) -> Tensor:

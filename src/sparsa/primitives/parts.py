@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsa.kernels import parts as kernels
 from sparsa.kernels.plans import Key
 from sparsa.primitives.calls import bound
-from sparsa.primitives.products import sampled
+from sparsa.primitives.products import sampled, swapped
 from sparsa.primitives.segments import segment_sum
 from sparsa.primitives.wiring import mapped_at, multilinear
 
@@ -23,8 +23,7 @@ def _values_gradient(_: Sequence[int], coords: Tensor, rows: Key, cols: Key, pla
 
 
 def _operand_gradient(_: Sequence[int], coords: Tensor, rows: Key, cols: Key, places: Key) -> Callable[..., Tensor]:
-    transposed = bound(part_spmm, coords, cols, rows, places)
-    return lambda grad, values: transposed(values, grad)
+    return swapped(bound(part_spmm, coords, cols, rows, places))
 
 
 def _map(size: int, dims: Sequence[int | None], values: Tensor, x: Tensor, *where: Tensor | Key) -> tuple[Tensor, int]:

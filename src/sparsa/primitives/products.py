@@ -25,7 +25,8 @@ def _transposed_spmm(shape: Shape, coords: Tensor, rows: Key, cols: Key, dims: D
     return lambda values, x: product(values.reshape(nnz, height, depth, channels).transpose(1, 2), x)
 
 
-def _swapped(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def swapped(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`product`, with its operands in the other order."""
     return lambda first, second: product(second, first)
 
 
@@ -75,7 +76,7 @@ spmm: Callable[..., Tensor] = multilinear(
     lambda values, x, *rest: x.new_empty(rest[-1]),
     transposes=[
         lambda shape, *where: bound(sampled, *where[:-1], shape),
-        lambda shape, *where: _swapped(_transposed_spmm(shape, *where[:-1])),
+        lambda shape, *where: swapped(_transposed_spmm(shape, *where[:-1])),
     ],
     vmap=_map_spmm,
     together=lambda *where: bound(_spmm_gradients, *where) if tuple(where[3][3:]) == (1, 1) else None,
@@ -100,7 +101,7 @@ def _left_gradient(_: Shape, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: An
 
 def _right_gradient(_: Shape, a_at: Tensor, b_at: Tensor, c_at: Tensor, *keys: Any) -> Callable[..., Tensor]:
     a_rows, a_cols, b_rows, b_cols, c_rows, c_cols = keys[:6]
-    return _swapped(bound(spgemm, a_at, c_at, b_at, a_cols, a_rows, c_rows, c_cols, b_rows, b_cols, False))
+    return swapped(bound(spgemm, a_at, c_at, b_at, a_cols, a_rows, c_rows, c_cols, b_rows, b_cols, False))
 
 
 spgemm: Callable[..., Tensor] = multilinear(

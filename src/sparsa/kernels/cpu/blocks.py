@@ -14,7 +14,7 @@ from sparsa.kernels.cpu.runtime import Compressed, Kernel, compressed, share, sh
 from sparsa.kernels.cpu.schedule import CHUNK
 from sparsa.kernels.cpu.simd import add_outer, load, register_count, size, store_stack
 from sparsa.kernels.cpu.tiles import locate, tiling
-from sparsa.kernels.memory import accumulator
+from sparsa.kernels.memory import widened
 
 
 class RegisterTile(NamedTuple):
@@ -118,18 +118,13 @@ def register_tile(dtype: torch.dtype, height: int, width: int) -> RegisterTile:
     return RegisterTile(tile._replace(registers=band * tile.registers, ragged=False), tile, tiles, last)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """Each number is read many times, so it pays to convert it once."""
-    return tensor.to(accumulator(tensor.dtype))
-
-
 def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
     """`out[h, i] = Σ values[h, e] @ x[h, col(e)]` over the entries of row `i`."""
     channels, _, height, depth = values.shape
     width = x.shape[-1]
     tile, sizes = register_tile(x.dtype, height, width), _Sizes(rows.col_count, rows.nnz, height, depth, width)
     tasks = min(rows.count, task_count((rows.nnz * depth + rows.count) * height * min(width, 64) // 16))
-    given = _Operands(_widened(values), _widened(x), out)
+    given = _Operands(widened(values), widened(x), out)  # each number is read many times, so is converted once
     _spmm_kernel(tasks * tile.tiles * channels, tasks, compressed(rows), sizes, tile, given)
 
 
@@ -139,5 +134,5 @@ def block_sampled(rows: Rows, a: Tensor, b: Tensor, out: Tensor) -> None:
     width = a.shape[-1]
     tasks = min(rows.nnz, task_count(rows.nnz * height * depth * width // 16))
     tile, sizes = register_tile(a.dtype, height, depth), _Sizes(rows.col_count, rows.nnz, height, depth, width)
-    given = _Operands(_widened(a), _widened(contiguous(b.mT)), out)
+    given = _Operands(widened(a), widened(contiguous(b.mT)), out)
     _sampled_kernel(tasks * channels, tasks, compressed(rows), rows.row_of_slot(), sizes, tile, given)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.compressed import Matrix, Rows
-from sparsa.kernels.memory import accumulator
+from sparsa.kernels.memory import accumulator, widened
 from sparsa.kernels.records import Launch, Sizes, Types
 from sparsa.kernels.reference.structure import CHUNK_ELEMENTS, ProductTerms
 
@@ -25,10 +25,6 @@ def _chunks(rows: Rows, width: int) -> Iterator[tuple[Tensor, Any, Any]]:
         slots = slice(start, start + step)
         cols, entries = (slots if table is None else table[slots] for table in (rows.cols, rows.order))
         yield rows.row_of_slot()[slots], cols, entries
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulator(tensor.dtype))
 
 
 def _sums_like(out: Tensor) -> Tensor:
@@ -56,7 +52,7 @@ def _spmm(rows: Rows, sizes: Sizes, values: Tensor | None, x: Tensor, out: Tenso
     x, out = _by_channel(x, sizes), _by_channel(out, sizes)
     sums = _sums_like(out)
     for owners, cols, entries in _chunks(rows, sizes.width * sizes.channels):
-        terms = _wide(x[cols])
+        terms = widened(x[cols])
         _add_at(sums, owners, terms if values is None else terms * values.view(rows.nnz, -1, 1)[entries])
     out.copy_(sums)
 
@@ -69,7 +65,7 @@ def spmm(rows: Rows, sizes: Sizes, types: Types) -> Launch:
 def _sampled(rows: Rows, sizes: Sizes, a: Tensor, b: Tensor, out: Tensor) -> None:
     a, b = _by_channel(a, sizes), _by_channel(b, sizes)
     for owners, cols, entries in _chunks(rows, sizes.width * sizes.channels):
-        out.view(rows.nnz, -1)[entries] = (_wide(a[owners]) * b[cols]).sum(-1).to(out.dtype)
+        out.view(rows.nnz, -1)[entries] = (widened(a[owners]) * b[cols]).sum(-1).to(out.dtype)
 
 
 def sampled(rows: Rows, sizes: Sizes, types: Types) -> Launch:
@@ -111,7 +107,7 @@ def softmax(rows: Rows, width: int, dtype: torch.dtype) -> Launch:
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """A product that every device has for every type."""
-    return (_wide(a)[..., None] * b[..., None, :, :]).sum(-2)
+    return (widened(a)[..., None] * b[..., None, :, :]).sum(-2)
 
 
 def block_spmm(rows: Rows, values: Tensor, x: Tensor, out: Tensor) -> None:
@@ -141,7 +137,7 @@ def _extreme(
 
     def terms() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for owners, cols, entries in _chunks(rows, out.shape[1]):
-            term = _wide(x[cols]) if values is None else _wide(x[cols]) * values.view(-1, 1)[entries]
+            term = widened(x[cols]) if values is None else widened(x[cols]) * values.view(-1, 1)[entries]
             yield owners.long()[:, None].expand_as(term), term, numbers[entries, None]
 
     best = torch.zeros_like(out, dtype=accumulator(out.dtype))

@@ -9,7 +9,17 @@ from torch import Tensor
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import require_room
 from sparsa.kernels.randomness import random_below, random_unit, stream_of
-from sparsa.kernels.sampling import ALL, INDUCED, OPEN, Draw, Found, Hops, Sampler, refuse_outside, refuse_weight
+from sparsa.kernels.sampling import (
+    ALL,
+    INDUCED,
+    OPEN,
+    Draw,
+    Found,
+    Hops,
+    Sampler,
+    checked_weights,
+    refuse_outside,
+)
 
 
 class _Runs(NamedTuple):
@@ -84,10 +94,7 @@ def _drawn(rows: Rows, nodes: Tensor, first: int, count: int, how: Draw) -> Tens
         owners, offsets = _uniform(lengths, streams, count, how.replace)
     else:
         slots = _runs(lengths)
-        visited = _through(rows.order, starts[slots.owners] + slots.ranks)
-        weights = how.weights[visited].double()
-        if len(bad := visited[~((weights >= 0) & weights.isfinite())]):
-            refuse_weight(how.weights, int(bad[0]))
+        weights = checked_weights(how.weights, _through(rows.order, starts[slots.owners] + slots.ranks))
         owners, offsets = _weighted(slots, weights, streams, count, how.replace)
     chosen = starts[owners] + offsets
     cols = _through(rows.cols, chosen) + (nodes - own)[owners]

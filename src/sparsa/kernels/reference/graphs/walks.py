@@ -11,7 +11,7 @@ from sparsa.kernels.memory import empty
 from sparsa.kernels.randomness import random_below, random_unit, stream_of
 from sparsa.kernels.reference.graphs.draws import leading_slots
 from sparsa.kernels.reference.structure import expand_ranges
-from sparsa.kernels.sampling import refuse_weight
+from sparsa.kernels.sampling import checked_weights
 
 _PATIENCE = 16  # rounds of proposals before the walks that are left weigh their whole rows
 _MOST_SLOTS = 1 << 24  # that those weigh at once, beyond one row
@@ -44,11 +44,7 @@ def _ranges(rows: Rows, nodes: Tensor) -> _Ranges:
 
 
 def _weights_at(rows: Rows, weights: Tensor, slots: Tensor) -> Tensor:
-    entries = slots if rows.order is None else rows.order[slots]
-    read = weights[entries].double()
-    if len(faults := entries[~((read >= 0) & read.isfinite())]):
-        refuse_weight(weights, int(faults[0]))
-    return read
+    return checked_weights(weights, slots if rows.order is None else rows.order[slots])
 
 
 class _Proposals:
