@@ -71,7 +71,7 @@ def extreme(rows: Rows, width: int, is_max: bool, types: Types) -> Launch:
 
 
 @helper
-def normalise(scores: Any, stride: int, order: Any, start: int, end: int, top: Any, count: int) -> None:
+def _normalise(scores: Any, stride: int, order: Any, start: int, end: int, top: Any, count: int) -> None:
     """Replace the scores of the slots `start:end`, whose greatest is `top`, by their softmax."""
     total = zero = splat(0, top)
     for chunk in range(start, end, CHUNK):
@@ -100,7 +100,7 @@ def _softmax(task: int, tasks: int, rows: Compressed, shape: Tiling, lowest: flo
                 score = load(scores, at, zero, count)
                 store(out, at, score, count)
                 top = where_better(score, top, True, score, top)
-            normalise(out + offset, width, rows.order, start, end, top, count)
+            _normalise(out + offset, width, rows.order, start, end, top, count)
 
 
 _softmax_kernel = Kernel(_softmax)

@@ -1,6 +1,6 @@
 """Neighbour search. SciPy's k-d tree sorts each large cloud into compact runs, and one kernel searches all clouds.
 
-The tree's own queries take one point at a time, and for a radius one thread. They were several times slower.
+The tree's own queries would take one point at a time, and for a radius one thread.
 """
 
 import numpy as np

@@ -85,10 +85,8 @@ def _add_group(typing: Any, sums: Any, weights: Any, cols: Any, count: Any, pane
         (factors,), results = weights.split(builder, args[1]), []
         numbers = _columns(builder, cols, args[2], weights.tile.lanes, args[3] if weights.tile.ragged else None)
         places = [register_at(builder, panel, like, args[4], builder.mul(col, I64(lanes))) for col in numbers]
-        if (
-            REGISTER_BYTES == 64 and like.dtype == types.float32
-        ):  # hidden, or LLVM loads each weight by itself after all
-            factors = hidden(builder, factors, "v")
+        if REGISTER_BYTES == 64 and like.dtype == types.float32:
+            factors = hidden(builder, factors, "v")  # or LLVM loads each weight by itself after all
         for chain, total in enumerate(sums.split(builder, args[0])):
             parts = [builder.load(place, align=1) for place in places[chain * each : (chain + 1) * each]]
             while len(parts) > 1:

@@ -17,7 +17,7 @@ _ERF_IS_ONE = 6.0  # from here on, in either type
 
 
 class Literal(ir.Value):
-    """A constant vector, spelled out: llvmlite's own make an object for each lane, which took most of the time."""
+    """A constant vector, spelled out: llvmlite's own make an object for each lane, which is slow."""
 
     def __init__(self, kind: ir.VectorType, text: str) -> None:
         self.type, self.text = kind, text

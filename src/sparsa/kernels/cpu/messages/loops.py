@@ -21,7 +21,7 @@ from sparsa.kernels.messages.expression import COL, ENTRY, ROW, SHARED, Program
 SYMBOL = "message"
 TABLES = ("indptr", "cols", "order", "targets", "owners")  # see `Rows` and `Pieces`
 HEADER = ("taken", "tasks", "pieces", "nnz", *TABLES)
-_LINES_AHEAD = 192  # cache lines on their way at once; with a third as many, passes waited for memory
+_LINES_AHEAD = 192  # cache lines on their way at once, which is enough to hide the wait for memory
 _LINES_OF_A_ROW = 8  # the processor fetches the rest of a longer one by itself
 _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 

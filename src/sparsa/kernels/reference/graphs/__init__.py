@@ -1,4 +1,4 @@
-"""Walking, drawing from and building graphs in plain torch, for every device but the CPU."""
+"""Walking, drawing from and building graphs in plain torch: the oracle, and the kernels of every other device."""
 
 from sparsa.kernels.reference.graphs.components import components
 from sparsa.kernels.reference.graphs.degrees import loopless
