@@ -237,6 +237,7 @@ def test_a_write_to_the_dense_weight_is_refused(mode):
             lambda: weight.T[0].add_(1),
             lambda: weight.__setitem__(0, 1),
             lambda: setattr(weight, "data", torch.ones(10, 10)),
+            lambda: setattr(weight.data, "data", torch.ones(10, 10)),
         ):
             with pytest.raises(TypeError, match="densify"):
                 write()

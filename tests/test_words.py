@@ -279,3 +279,22 @@ def test_a_deviation_fits_where_its_square_does_not(scale):
 def test_masked_elements_are_refused():
     with pytest.raises(TypeError, match="masked"):
         sparsa.eye(2) @ np.ma.masked_equal([1.0, 2.0], 2)
+
+
+def test_arguments_by_the_names_that_torch_and_numpy_give_them():
+    D = torch.tensor([[1.0, 0, -4], [2, 3, 0]])
+    S, E = sparsa.from_dense(D), D.flip(0)
+    other = sparsa.from_dense(E)
+    for found, expected in (
+        (S.flip(axis=1), D.flip(1)),
+        (torch.flip(S, dims=(0, 1)), D.flip(0, 1)),
+        (sparsa.vmap(lambda row: row.flip(axis=0))(S), D.flip(1)),
+        (torch.permute(S, dims=(1, 0)), D.T),
+        (torch.reshape(S, shape=(3, 2)), D.reshape(3, 2)),
+        (torch.max(S, other=other), D.maximum(E)),
+        (sparsa.vmap(lambda a, b: torch.min(a, other=b))(S, other), D.minimum(E)),
+        (torch.add(S, other=other), D + E),
+    ):
+        assert torch.equal(found.to_dense(), expected)
+    with pytest.raises(TypeError, match="not both"):
+        S.max(0, other=other)

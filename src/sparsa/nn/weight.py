@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from numpy import ndarray
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import Parameter, functional
 
 from sparsa.errors import warn_slow
 from sparsa.nn.parameter import SparseParameter
@@ -16,6 +16,7 @@ from sparsa.torch_internals import pytree, trace_operators_as_methods, version_o
 from sparsa.torch_internals.surgery import without_subclasses
 
 _FACTS = frozenset("ndim dim size numel nelement element_size is_cuda is_cpu is_meta is_floating_point".split())
+_SET_DATA = vars(Tensor.__base__)["data"].__set__  # it leaves no mark on the version
 _OPERATORS = "add sub mul truediv pow matmul radd rsub rmul rtruediv rpow rmatmul lt le gt ge eq ne"
 
 
@@ -31,6 +32,8 @@ class _DenseCopy(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function == _SET_DATA and not isinstance(args[0], Parameter):  # `Module.to` sets that of a parameter
+            _refuse_write()
         with without_subclasses():
             copies = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
             versions = [version_of(copy) for copy in copies]

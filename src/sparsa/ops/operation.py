@@ -33,7 +33,7 @@ Rule = Callable[..., Any]  # of the mapped `Axis`, the operation and its argumen
 
 TORCH_FUNCTIONS: dict[Callable, Callable] = {}  # what each of torch's functions calls when given a sparse tensor
 lifters: list[Callable] = []  # not empty while `sparsa.vmap` runs
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_NUMPY_KEYWORDS = ("axis", "dim"), ("axis", "dims"), ("keepdims", "keepdim")
 _MISREAD = bool_, complex64  # torch takes these scalars of NumPy's for floats, and drops the imaginary part
 NUMPY_OPERANDS = ndarray, *_MISREAD
 _CONSTANTS = frozenset([int, bool, float, str, type(None), torch.dtype, FunctionType])
@@ -78,7 +78,9 @@ def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Call
     def decorate(function: F) -> F:
         code = inspect.unwrap(function).__code__
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        renamed = {theirs: ours for theirs, ours in _NUMPY_KEYWORDS.items() if ours in parameters}
+        renamed = {theirs: ours for theirs, ours in _NUMPY_KEYWORDS if ours in parameters}
+        if parameters[:2] == ("a", "b"):
+            renamed["other"] = "b"  # as torch calls a second operand
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -89,7 +91,7 @@ def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Call
                 if isinstance(argument, NUMPY_OPERANDS):
                     args, kwargs = as_tensors(args, kwargs)
                     break
-            if kwargs and ("axis" in kwargs or "keepdims" in kwargs):
+            if kwargs and ("axis" in kwargs or "keepdims" in kwargs or "other" in kwargs):
                 kwargs = _renamed(kwargs, renamed)
             result = lifters[0](call, function, vmap, args, kwargs) if lifters else function(*args, **kwargs)
             if type(result) is Entries._tensor_class:

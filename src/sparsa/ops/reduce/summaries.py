@@ -99,9 +99,13 @@ def _define_spread(name: str, what: str, result: str) -> Summary:
 
 
 def _define_extreme(name: str, of_two: Callable, result: str) -> Callable[..., Any]:
-    def extreme(A: SparseTensor, dim: Any = None, keepdim: bool = False, *, sparse: bool = False) -> Any:
-        if isinstance(dim, (Entries, Tensor)):
-            return of_two(A, dim)
+    def extreme(
+        A: SparseTensor, dim: Any = None, keepdim: bool = False, *, sparse: bool = False, other: Any = None
+    ) -> Any:
+        if other is not None and dim is not None:
+            raise TypeError(f"{name} takes either dim or other, not both")
+        if other is not None or isinstance(dim, (Entries, Tensor)):
+            return of_two(A, dim if other is None else other)
         if dim is None:
             return reduced(A, f"a{name}", None, keepdim, sparse)
         return along(A, as_dim(dim, builtins.max(A.ndim, 1)), keepdim, sparse)
@@ -111,15 +115,17 @@ def _define_extreme(name: str, of_two: Callable, result: str) -> Callable[..., A
         return getattr(torch.return_types, name)((values, reduced(A, f"arg{name}", *options)))
 
     def rule(axis: Axis, call: Callable, A: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(dim, (Entries, Tensor)):
-            return broadcasting(0, 0)(axis, of_two, A, dim)
+        if isinstance(other := kwargs.get("other") if dim is None else dim, (Entries, Tensor)):
+            return broadcasting(0, 0)(axis, of_two, A, other)
         whole = A.whole if A.ndim else A.whole.unsqueeze(1)
         if dim is None:
             return map_reduction(axis, getattr(type(whole), f"a{name}"), A, None, *args, **kwargs)
         return call(whole, as_dim(dim, whole.ndim - 1) + 1, *args, **kwargs)
 
     what = f"The {name}imum of all elements; or along `dim`, its `values` and first `indices`."
-    return _named(extreme, name, rule, what, f"dim: Sparse or dense. A tensor here means `{name}imum`.", result)
+    arguments = f"""dim: Sparse or dense. A tensor here is `other`.
+        other: Give `{name}imum(A, other)` instead."""
+    return _named(extreme, name, rule, what, arguments, result)
 
 
 any = _define("any", "Whether some element over `dim` is not zero.", "[True, True]")

@@ -27,18 +27,23 @@ def value_dim(A: SparseTensor, dim: int) -> int:
     return dim - A.ndim + A.values.ndim
 
 
-@operation(lambda axis, call, A, *dims: call(A.whole, (0, *shifted(unpacked(dims), A.ndim))), [torch.permute])
-def permute(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
+def _map_permute(axis: Axis, call: Callable, A: Any, dims: Any = (), *more: int) -> Any:
+    return call(A.whole, (0, *shifted(unpacked((dims, *more)), A.ndim)))
+
+
+@operation(_map_permute, [torch.permute])
+def permute(A: SparseTensor, dims: int | Sequence[int] = (), *more: int) -> SparseTensor:
     """`A` with its dimensions in the given order. Dense ones that move among the sparse become sparse.
 
     Args:
-        *dims: Dimension `d` of the result is dimension `dims[d]` of `A`.
+        dims: Dimension `d` of the result is dimension `dims[d]` of `A`.
+        *more: The rest of them, if they are given one by one.
 
     Examples:
         >>> sparsa.random((2, 3, 4)).permute(1, 2, 0).shape
         torch.Size([3, 4, 2])
     """
-    order = as_dims(unpacked(dims), A.ndim)
+    order = as_dims(unpacked((dims, *more)), A.ndim)
     if len(order) != A.ndim:
         raise ValueError(f"permute needs all {A.ndim} dimensions of shape {tuple(A.shape)}, not {order}")
     split = A.sparse_dim
@@ -118,23 +123,24 @@ def with_shapes(A: SparseTensor, sparse: Sequence[int], dense: Sequence[int]) ->
     return wrap(pattern, A.values.reshape(A.nnz, *(A.blocksize or ()), *dense))
 
 
-def _map_reshape(axis: Axis, call: Callable, A: Any, *shape: Any) -> Any:
-    return call(A.whole, (axis.size, *as_integers(unpacked(shape), "shape")))
+def _map_reshape(axis: Axis, call: Callable, A: Any, shape: Any = (), *more: int) -> Any:
+    return call(A.whole, (axis.size, *as_integers(unpacked((shape, *more)), "shape")))
 
 
 @operation(_map_reshape, [torch.reshape])
-def reshape(A: SparseTensor, *shape: int | Sequence[int]) -> SparseTensor:
+def reshape(A: SparseTensor, shape: int | Sequence[int] = (), *more: int) -> SparseTensor:
     """`A` in another shape; one size may be -1. Dense dimensions that merge with sparse ones become sparse.
 
     Args:
-        *shape: With as many elements as `A`, which keep their row-major order.
+        shape: With as many elements as `A`, which keep their row-major order.
+        *more: The rest of the sizes, if they are given one by one.
 
     Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.reshape(-1).to_dense().tolist()
         [1.0, 0.0, 2.0, 3.0]
     """
-    asked, count = as_integers(unpacked(shape), "shape"), math.prod(A.shape)
+    asked, count = as_integers(unpacked((shape, *more)), "shape"), math.prod(A.shape)
     known = math.prod([size for size in asked if size != -1])
     sizes = as_shape(
         [count // known if size == -1 and known else size for size in asked] if asked.count(-1) == 1 else asked
@@ -259,20 +265,21 @@ def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> Pattern:
     return trusted_pattern(coords, pattern.grid, pattern.block)
 
 
-@operation(lambda axis, call, A, *dims: call(A.whole, shifted(unpacked(dims), A.ndim)), [torch.flip])
+@operation(lambda axis, call, A, dims=(), *more: call(A.whole, shifted(unpacked((dims, *more)), A.ndim)), [torch.flip])
 @untraced
-def flip(A: SparseTensor, *dims: int | Sequence[int]) -> SparseTensor:
+def flip(A: SparseTensor, dims: int | Sequence[int] = (), *more: int) -> SparseTensor:
     """`A` reversed along the given dimensions.
 
     Args:
-        *dims: In each, position `i` of `n` moves to `n - 1 - i`.
+        dims: In each, position `i` of `n` moves to `n - 1 - i`.
+        *more: The rest of them, if they are given one by one.
 
     Examples:
         >>> A = sparsa.from_dense(torch.tensor([[1.0, 0], [2, 3]]))
         >>> A.flip(0).to_dense().tolist()
         [[2.0, 3.0], [1.0, 0.0]]
     """
-    chosen, split = as_dims(unpacked(dims), A.ndim), A.sparse_dim
+    chosen, split = as_dims(unpacked((dims, *more)), A.ndim), A.sparse_dim
     in_values = [value_dim(A, dim) for dim in chosen if dim >= split - (2 if A.blocksize else 0)]
     pattern = A.pattern.derive(_flipped, tuple([dim for dim in chosen if dim < split]))
     return wrap(pattern, torch.flip(A.values, in_values))
