@@ -28,11 +28,11 @@ def as_integers(numbers: Any, name: str) -> tuple[int, ...]:
         raise TypeError(f"{name} must be integers, not {numbers!r}") from None
 
 
-def as_count(number: Any, name: str) -> int:
-    """An integer that is at least 0."""
-    (count,) = as_integers([number], name)
-    if count < 0:
-        raise ValueError(f"{name} must be at least 0, not {count}")
+def as_count(number: Any, name: str, least: int = 0) -> int:
+    """An integer that is at least `least`."""
+    count = number if isinstance(number, int) else as_integers([number], name)[0]
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, not {count}")
     return count
 
 

@@ -76,6 +76,11 @@ class Coordinates(Result):
         """The key that numbers entries by their coordinates in `dims`."""
         return key_of(self.axes, self.grid, dims)
 
+    def line_keys(self) -> tuple[Key, Key]:
+        """The keys of each entry's row and of its column, both counted through the batch."""
+        *batch, row, col = range(len(self.axes))
+        return key_of(self.axes, self.grid, [*batch, row]), key_of(self.axes, self.grid, [*batch, col])
+
     def is_same(self, other: Coordinates) -> bool:
         """Whether both are one pattern, without reading the indices."""
         return self.raw_coords is other.raw_coords and self.view == other.view

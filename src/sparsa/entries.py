@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from sparsa.arguments import Blocksize, Sparse, as_tensor, scipy_mend
+from sparsa.arguments import Blocksize, Sparse, as_dim, as_tensor, scipy_mend
 from sparsa.pattern import Pattern, shape_of
 
 if TYPE_CHECKING:
@@ -172,6 +172,22 @@ def check_matrix(A: Entries | Pattern, name: str) -> None:
             f"{name} needs two sparse dimensions, but shape {tuple(A.shape)} has {A.sparse_dim}: "
             "add one with unsqueeze, or make dense ones sparse with with_dense_dim"
         )
+
+
+def check_square(A: Entries | Pattern, name: str, mend: str = "") -> None:
+    """Refuse a tensor whose matrix dimensions are missing or differ. `mend` ends the message."""
+    sizes = A.shape[: A.sparse_dim]
+    if len(sizes) < 2 or sizes[-2] != sizes[-1]:
+        check_matrix(A, name)
+        raise ValueError(f"{name} needs square matrices, not shape {tuple(A.shape)}{mend and ': '}{mend}")
+
+
+def as_sparse_dim(A: Entries, dim: int, name: str) -> int:
+    """A sparse dimension, counted from the front."""
+    dim = as_dim(dim, A.ndim)
+    if dim >= len(A._pattern.axes):
+        raise ValueError(f"{name} needs a sparse dimension, but {dim} is dense: make it sparse with with_dense_dim")
+    return dim
 
 
 def pattern_of(positions: object) -> Pattern:

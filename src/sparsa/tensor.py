@@ -36,9 +36,10 @@ from sparsa.ops.shape import (
     triangles,
 )
 from sparsa.pattern import Pattern, copy_to_pickle
-from sparsa.torch_internals import collate_functions, pytree, trace_operators_as_methods, when_dynamo_loads
+from sparsa.torch_internals import collate_functions, pytree, when_dynamo_loads
 from sparsa.torch_internals.buffers import explain_limits_of
 from sparsa.torch_internals.dynamo_import import require_dynamo_hooks
+from sparsa.torch_internals.dynamo_operators import trace_operators_as_methods
 from sparsa.torch_internals.sequences import index_as_mapping
 from sparsa.versions import FORMAT_VERSION, saved_fields
 

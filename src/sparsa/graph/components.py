@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from sparsa.entries import pattern_of
-from sparsa.graph.degrees import check_square, edges
+from sparsa.entries import check_square, pattern_of
+from sparsa.graph.adjacency import IF_BIPARTITE, edges
 from sparsa.ops.convert.storage import unblocked_pattern
 from sparsa.ops.mapping import on_matrix
 from sparsa.ops.operation import operation
@@ -32,5 +32,5 @@ def connected_components(A: SparseTensor | Pattern) -> Tensor:
         >>> sparsa.graph.connected_components(sparsa.from_coo([[3], [1]], shape=(4, 4))).tolist()
         [0, 1, 2, 1]
     """
-    check_square(pattern := pattern_of(A), "connected_components")
+    check_square(pattern := pattern_of(A), "connected_components", IF_BIPARTITE)
     return _labels(unblocked_pattern(pattern))

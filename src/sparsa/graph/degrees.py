@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sparsa.entries import check_matrix, check_sparse, wrap
+from sparsa.entries import check_matrix, check_sparse, check_square, wrap
+from sparsa.graph.adjacency import IF_BIPARTITE, compacted, edges
 from sparsa.kernels.memory import empty, require_room
-from sparsa.kernels.plans import Key
 from sparsa.ops.convert.storage import in_blocks_of, unblocked
 from sparsa.ops.mapping import on_matrix
 from sparsa.ops.operands import cast
@@ -17,45 +17,10 @@ from sparsa.ops.structure import is_modest, selected
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives import gather, normalized, segment_sum
 from sparsa.primitives.graphs import loopless
-from sparsa.primitives.indices import IndexMap, arange, numbered, true_positions, unravel
+from sparsa.primitives.indices import IndexMap, arange, true_positions, unravel
 from sparsa.tensor import SparseTensor
 
 Kind = Literal["sym", "rw"]
-
-
-def check_square(pattern: Pattern, name: str) -> None:
-    """Refuse a matrix whose rows and columns cannot be the same nodes."""
-    check_matrix(pattern, name)
-    if pattern.shape[-2] != pattern.shape[-1]:
-        raise ValueError(
-            f"{name} needs a square matrix, not shape {tuple(pattern.shape)}: "
-            "for a bipartite graph, put A and A.T on the two sides of the diagonal"
-        )
-
-
-def _end_dims(pattern: Pattern) -> tuple[list[int], list[int]]:
-    """The dimensions that name the node at an entry's row, and the node at its column."""
-    *batch, row, col = range(pattern.sparse_dim)
-    return [*batch, row], [*batch, col]
-
-
-def ends(pattern: Pattern) -> tuple[Key, Key]:
-    """The node at each entry's row, and at its column, with the nodes of a batch numbered through."""
-    rows, cols = _end_dims(pattern)
-    return pattern.key(rows), pattern.key(cols)
-
-
-def edges(pattern: Pattern) -> tuple[Tensor, Tensor, int]:
-    """The `ends` as numbers, and how many nodes there are."""
-    (rows, cols), plans = ends(pattern), pattern.plans
-    return plans.ids(rows), plans.ids(cols), rows[-1]
-
-
-def compacted(pattern: Pattern) -> tuple[Pattern, Tensor]:
-    """One graph on the nodes that have an entry, and one more that stands for all others; and where those nodes are."""
-    sizes = (*pattern.grid[:-2], max(pattern.grid[-2:]))
-    nodes, numbers = numbered([pattern.columns(dims) for dims in _end_dims(pattern)], sizes)
-    return trusted_pattern(torch.stack(numbers), (nodes.shape[1] + 1,) * 2), nodes.long()
 
 
 def _loops(nodes: Tensor, grid: tuple[int, ...]) -> Tensor:
@@ -73,7 +38,7 @@ def _with_missing_loops(pattern: Pattern) -> Pattern:
 
 
 def _diagonal(pattern: Pattern) -> Pattern:
-    count = ends(pattern)[0][-1]
+    count = pattern.line_keys()[0][-1]
     require_room(f"a diagonal of {count:,} entries", count * 4 * pattern.sparse_dim, pattern.device)
     return trusted_pattern(_loops(arange(count, pattern.raw_coords), pattern.grid), pattern.grid, increasing=True)
 
@@ -92,7 +57,7 @@ def _inexact(A: SparseTensor) -> SparseTensor:
 def _scaled(pattern: Pattern, values: Tensor, kind: Kind) -> Tensor:
     if not is_modest(math.prod(pattern.grid[:-1]), pattern.nnz):
         pattern = pattern.derive(compacted)[0]
-    return normalized(values, pattern.raw_coords, *ends(pattern), kind == "sym")
+    return normalized(values, pattern.raw_coords, *pattern.line_keys(), kind == "sym")
 
 
 @operation(on_matrix)
@@ -115,7 +80,10 @@ def normalize(A: SparseTensor, kind: Kind = "sym", *, self_loops: bool = False) 
     check_sparse(A)
     if kind not in ("sym", "rw"):
         raise ValueError(f"kind must be 'sym' or 'rw', not {kind!r}")
-    (check_square if kind == "sym" or self_loops else check_matrix)(A.pattern, "normalize")
+    if kind == "sym" or self_loops:
+        check_square(A.pattern, "normalize", IF_BIPARTITE)
+    else:
+        check_matrix(A.pattern, "normalize")
     A = _inexact(A)
     single = unblocked(A)
     if not self_loops:
@@ -143,13 +111,13 @@ def laplacian(A: SparseTensor, kind: Kind | None = None) -> SparseTensor:
     check_sparse(A)
     if kind not in (None, "sym", "rw"):
         raise ValueError(f"kind must be None, 'sym' or 'rw', not {kind!r}")
-    check_square(A.pattern, "laplacian")
+    check_square(A.pattern, "laplacian", IF_BIPARTITE)
     A = unblocked(_inexact(A))
     pattern, values, diagonal = A.pattern, A.values, A.pattern.derive(_diagonal)
     if (others := pattern.derive(_off_diagonal)) is not None:
         pattern, values = others[0], gather(values, *others[1])
     if kind is None:
-        own = segment_sum(values, pattern.raw_coords, ends(pattern)[0])
+        own = segment_sum(values, pattern.raw_coords, pattern.line_keys()[0])
     else:
         own, values = values.new_ones(diagonal.nnz, *A.dense_shape), _scaled(pattern, values, kind)
     return (wrap(diagonal, own) - wrap(pattern, values)).coalesce()

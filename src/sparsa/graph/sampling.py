@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_indices, as_integers
-from sparsa.entries import check_sparse, wrap
-from sparsa.kernels.compressed import Rows
+from sparsa.arguments import as_integers
+from sparsa.entries import wrap
+from sparsa.graph.adjacency import as_graph, as_nodes, compressed_rows
 from sparsa.kernels.memory import packed
 from sparsa.kernels.randomness import draw_seed
 from sparsa.kernels.sampling import ALL, CLOSED, Draw, Found, Hops, Sampler
-from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.operands import may_need_gradient
 from sparsa.ops.operation import prepared
 from sparsa.pattern import Pattern, trusted_pattern
@@ -20,7 +19,7 @@ from sparsa.primitives import gather
 from sparsa.primitives.indices import index_map
 from sparsa.primitives.sampling import as_weights, sampler
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import structural, untraced, unwrapped
+from sparsa.torch_internals import structural, untraced
 
 
 class Sample(NamedTuple):
@@ -53,44 +52,15 @@ def as_fanouts(fanouts: Sequence[int], name: str) -> tuple[int, ...]:
     return counts
 
 
-def as_nodes(nodes: Tensor | Sequence[int], count: int, name: str) -> Tensor:
-    """A vector of integers, from those or from a mask over `count` nodes. Their range is not checked."""
-    if getattr(nodes, "dtype", None) in (torch.bool, "bool"):
-        if (mask := torch.as_tensor(nodes)).shape != (count,):
-            raise IndexError(f"a mask of {name} must have shape ({count},), not {tuple(mask.shape)}")
-        return mask.nonzero()[:, 0]
-    nodes = unwrapped(as_indices(nodes, name))
-    if nodes.ndim > 1:
-        raise ValueError(f"{name} must be a vector of nodes, not of shape {tuple(nodes.shape)}")
-    return nodes if nodes.ndim else nodes[None]
-
-
-def as_graph(A: SparseTensor, name: str) -> SparseTensor:
-    """`A` without blocks, if it is one square matrix."""
-    check_sparse(A)
-    A = unblocked(A)
-    if len(grid := A.pattern.grid) != 2 or grid[0] != grid[1]:
-        raise ValueError(
-            f"{name} needs one square matrix, not the sparse shape {grid}: join a batch with sparsa.block_diag, "
-            "and the two sides of a bipartite graph with sparsa.bmat"
-        )
-    return A
-
-
-def rows_of(pattern: Pattern) -> Rows:
-    """The compressed rows of a matrix."""
-    return pattern.plans.rows(pattern.key([0]), pattern.key([1]))
-
-
 def _prepare(pattern: Pattern, nodes: Tensor, *rest: Any) -> Sampler:
     *weights, hops, replace, _ = rest  # the last option counts the weights, as a prepared call has a fixed arity
-    return sampler(rows_of(pattern), len(nodes), hops, Draw(0, replace, *weights))
+    return sampler(compressed_rows(pattern), len(nodes), hops, Draw(0, replace, *weights))
 
 
 @structural
 def _around(pattern: Pattern, nodes: Tensor | Sequence[int], name: str, hops: Hops, how: Draw) -> tuple[Found, Pattern]:
     nodes = packed(as_nodes(nodes, pattern.grid[0], name).to(pattern.device, torch.int64))
-    weights = () if how.weights is None else (as_weights(how.weights, rows_of(pattern)),)
+    weights = () if how.weights is None else (as_weights(how.weights, compressed_rows(pattern)),)
     run = prepared(_prepare, (hops, how.replace, len(weights)), pattern, nodes, *weights)
     if not (found := run(nodes, Draw(how.seed, how.replace, *weights))).is_distinct:
         ordered = nodes.sort().values

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import as_count, as_real
-from sparsa.graph.degrees import compacted
-from sparsa.graph.sampling import as_graph, as_nodes, rows_of
+from sparsa.graph.adjacency import as_graph, as_nodes, compacted, compressed_rows
 from sparsa.kernels.graphs import Bias, Walks
 from sparsa.kernels.memory import empty
 from sparsa.kernels.randomness import draw_seed
@@ -38,7 +37,7 @@ def _walked(pattern: Pattern, walks: Walks) -> Tensor:
         paths = _walked(compact, walks._replace(starts=places_among(nodes, walks.starts)))
         return nodes[paths.clamp(max=len(nodes) - 1)].where(paths < len(nodes), walks.starts[:, None])
     needs_sorting = walks.bias is not None and not pattern.is_coalesced
-    rows = sorted_rows(pattern.plans, pattern.key([0]), pattern.key([1])) if needs_sorting else rows_of(pattern)
+    rows = sorted_rows(pattern.plans, pattern.key([0]), pattern.key([1])) if needs_sorting else compressed_rows(pattern)
     return walk(rows, walks if walks.weights is None else walks._replace(weights=as_weights(walks.weights, rows)))
 
 

@@ -1,4 +1,4 @@
-"""SciPy's `.npz` format. Its arrays go through sparsa's own validation, so SciPy is not needed."""
+"""SciPy's `.npz` format. Its arrays go through sparsa's own validation."""
 
 import io
 import math

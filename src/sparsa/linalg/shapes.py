@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa import entries
 from sparsa.arguments import as_tensor, broadcast
-from sparsa.entries import check_dense, check_matrix, check_sparse
+from sparsa.entries import check_dense, check_sparse
 from sparsa.linalg.systems import Systems
 from sparsa.ops.convert.storage import coalesce, unblocked
 from sparsa.ops.mapping import Axis, broadcasting
@@ -20,15 +21,13 @@ from sparsa.torch_internals import require_data
 def check_square(A: SparseTensor, name: str) -> None:
     """Refuse anything but a batch of square sparse matrices."""
     check_sparse(A)
-    check_matrix(A, name)
+    entries.check_square(A, name, "for least squares, use lstsq")
     require_data(A.values)
     if A.dense_dim:
         raise ValueError(
             f"{name} is ambiguous for a hybrid tensor of shape {tuple(A.shape)}: to take the channels as a batch, "
             f"use A.with_values(A.values.movedim(-1, 0), batch_dim=1)"
         )
-    if A.shape[-2] != A.shape[-1]:
-        raise ValueError(f"{name} needs square matrices, not shape {tuple(A.shape)}: for least squares, use lstsq")
 
 
 def working_dtype(dtype: torch.dtype, name: str) -> torch.dtype:

@@ -45,8 +45,7 @@ class Systems(NamedTuple):
         return math.prod(self.pattern.grid[:-2])
 
     def _where(self, columns: int, transposed: bool) -> tuple:
-        *batch, row, col = range(self.pattern.sparse_dim)
-        rows, cols = self.pattern.key([*batch, row]), self.pattern.key([*batch, col])
+        rows, cols = self.pattern.line_keys()
         return self.pattern.raw_coords, *((cols, rows) if transposed else (rows, cols)), (columns, 1, 0, 1, 1)
 
     def times(self, x: Tensor, adjoint: bool = False) -> Tensor:

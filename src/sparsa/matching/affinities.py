@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_shape, as_tensor, broadcast
-from sparsa.entries import check_dense, check_device, check_matrix, pattern_of, without_values, wrap
+from sparsa.arguments import as_shape, broadcast
+from sparsa.entries import check_device, check_square, pattern_of, without_values, wrap
 from sparsa.kernels.memory import as_dtype
 from sparsa.kernels.plans import take
 from sparsa.kernels.records import Edges
+from sparsa.matching.scores import as_scores
 from sparsa.ops.convert.storage import unblocked_pattern
 from sparsa.ops.operation import operation
 from sparsa.pattern import Pattern, trusted_pattern
@@ -61,22 +62,6 @@ def _pairs(
     return pattern, index_map(origins, items * (has_node_scores * size + e1 * e2), distinct=True)
 
 
-def _graph(A: SparseTensor | Pattern, name: str) -> Pattern:
-    pattern = unblocked_pattern(pattern_of(A))
-    check_matrix(pattern, "affinity")
-    if pattern.grid[-2] != pattern.grid[-1]:
-        raise ValueError(f"{name} must be a square adjacency matrix, not of shape {pattern.grid}")
-    return pattern
-
-
-def _scores(scores: Tensor, name: str, device: torch.device) -> Tensor:
-    scores = as_tensor(scores, name)
-    check_dense(scores, name, device)
-    if scores.ndim < 2:
-        raise ValueError(f"{name} must be a matrix or a batch of them, not of shape {tuple(scores.shape)}")
-    return scores
-
-
 @operation()
 @untraced
 def affinity(
@@ -100,11 +85,13 @@ def affinity(
         >>> K.to_dense().long().tolist()
         [[1, 0, 0, 2], [0, 0, 3, 0], [0, 3, 0, 0], [2, 0, 0, 1]]
     """
-    first, second = _graph(A1, "A1"), _graph(A2, "A2")
+    first, second = unblocked_pattern(pattern_of(A1)), unblocked_pattern(pattern_of(A2))
+    check_square(first, "A1 of affinity")
+    check_square(second, "A2 of affinity")
     check_device(first.device, second.device)
-    scores = [_scores(edge_scores, "edge_scores", first.device)]
+    scores = [as_scores(edge_scores, "edge_scores", first.device)]
     if node_scores is not None:
-        scores.insert(0, _scores(node_scores, "node_scores", first.device))
+        scores.insert(0, as_scores(node_scores, "node_scores", first.device))
         if scores[0].shape[-2:] != (sizes := (first.grid[-1], second.grid[-1])):
             raise ValueError(
                 f"node_scores must end in the graphs' sizes {sizes}, but has shape {tuple(scores[0].shape)}"

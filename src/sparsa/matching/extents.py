@@ -1,7 +1,6 @@
 """Which part of each item of a padded batch is in use."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,17 +72,3 @@ def extents_of(shape: Sequence[int], n1: Count | None, n2: Count | None) -> Exte
         if max(counts, default=0) > size:
             raise ValueError(f"{name} is {max(counts)}, but shape {tuple(shape)} has room for {size} nodes")
     return Extents(height, width, rows, cols)
-
-
-def checked_steps(steps: int, name: str = "steps") -> int:
-    """A positive integer."""
-    if operator.index(steps) < 1:
-        raise ValueError(f"{name} must be at least 1, not {steps}")
-    return operator.index(steps)
-
-
-def result_dtype(dtype: torch.dtype, name: str) -> torch.dtype:
-    """The type of the scores that come from an operand of type `dtype`."""
-    if dtype.is_complex:
-        raise TypeError(f"{name} must be real to be maximised, not {dtype}: take its .real or .abs()")
-    return dtype if dtype.is_floating_point else torch.get_default_dtype()

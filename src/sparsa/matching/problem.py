@@ -10,7 +10,8 @@ from sparsa.arguments import as_shape, as_tensor, broadcast
 from sparsa.entries import check_dense, check_matrix, check_sparse
 from sparsa.kernels.memory import accumulator, as_dtype
 from sparsa.kernels.records import Sizes
-from sparsa.matching.extents import Count, counts_of, extents_of, filled, result_dtype
+from sparsa.matching.extents import Count, counts_of, extents_of, filled
+from sparsa.matching.scores import result_dtype
 from sparsa.ops.convert.storage import unblocked
 from sparsa.primitives import bound, gather, spmm
 from sparsa.tensor import SparseTensor
@@ -46,8 +47,7 @@ class Problem:
         self.extents, self.dtype = extents_of(self.shape, n1, n2), result_dtype(K.dtype, "K")
         self.padding = self.extents.padding(K.device)
         K = unblocked(K.coalesce() if K.dtype != self.dtype else K)  # repeats add up in their own type
-        self.pattern, dims = K.pattern, range(K.sparse_dim)
-        coords, keys = K.pattern.raw_coords, (K.pattern.key(dims[:-1]), K.pattern.key([*dims[:-2], dims[-1]]))
+        coords, keys = K.pattern.raw_coords, K.pattern.line_keys()
         self.values = as_dtype(K.values, accumulator(self.dtype))
         if self.padding is not None:
             in_rows, in_cols = (gather(self.padding.flatten(), coords, key) for key in keys)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.matching.extents import Count, checked_steps
-from sparsa.matching.linear import assign, even_balancer, on_host, oriented
+from sparsa.arguments import as_count
+from sparsa.matching.exact import assign, on_host
+from sparsa.matching.extents import Count
 from sparsa.matching.problem import Problem
+from sparsa.matching.soft import even_balancer, oriented
 from sparsa.ops.operation import operation
 from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import untraced
@@ -82,7 +84,7 @@ def spectral(
         tensor([[0.0000, 0.7070],
                 [0.7070, 0.0000]])
     """
-    problem, steps = Problem(K, n1, n2, shape), checked_steps(steps)
+    problem, steps = Problem(K, n1, n2, shape), as_count(steps, "steps", 1)
     walk = _walker(problem)
     x = _settled(walk, problem.first_iterate(start), steps - 1, tolerance)
     # On bipartite graphs the iterates swing between two vectors, and the eigenvector lies halfway.
@@ -126,7 +128,7 @@ def rrwm(
         >>> sparsa.matching.hungarian(sparsa.matching.rrwm(K, 2, 2)).tolist()
         [[0.0, 1.0], [1.0, 0.0]]
     """
-    problem, steps = Problem(K, n1, n2, shape), checked_steps(steps)
+    problem, steps = Problem(K, n1, n2, shape), as_count(steps, "steps", 1)
     if not (0 <= jump <= 1 and 0 <= (sharpness or 0) < math.inf):
         raise ValueError(f"jump must be from 0 to 1, and sharpness finite and not negative, not {jump} and {sharpness}")
     x, walk = problem.first_iterate(start), _walker(problem)
@@ -134,7 +136,7 @@ def rrwm(
         return problem.result(x)
     # The shorter side is scaled first, and the longer shares the matches evenly. Letting nodes go unmatched, as
     # `sinkhorn` does, settles too early on which they are.
-    prepare = partial(even_balancer, steps=checked_steps(sinkhorn_steps, "sinkhorn_steps"), like=x)
+    prepare = partial(even_balancer, steps=as_count(sinkhorn_steps, "sinkhorn_steps", 1), like=x)
     balance = oriented(prepare, problem.extents, [*map(le, problem.extents.rows, problem.extents.cols)], x.device)
     tiny, sizes = torch.finfo(x.dtype).tiny ** 0.5, map(max, problem.extents.rows, problem.extents.cols)
     scales = x.new_tensor([max(30, size / 10) if sharpness is None else sharpness for size in sizes]).view(-1, 1, 1)
@@ -182,7 +184,7 @@ def ipfp(
         [[0.0, 1.0], [1.0, 0.0]]
     """
     with torch.no_grad():
-        problem, steps = Problem(K, n1, n2, shape), checked_steps(steps)
+        problem, steps = Problem(K, n1, n2, shape), as_count(steps, "steps", 1)
         first, extents = problem.first_iterate(start), problem.extents
         # Each assignment is found on the host, so the iterates live there, and `K @ x` follows `x` by linearity.
         x, Kx, active = on_host(first).copy(), on_host(problem(first)), list(range(len(first)))

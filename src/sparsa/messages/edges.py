@@ -55,8 +55,7 @@ class Edges:
     """
 
     def __init__(self, pattern: Pattern, copies: bool = False) -> None:
-        batch = range(pattern.sparse_dim - 2)
-        self.where = Where(pattern.raw_coords, pattern.key([*batch, -2]), pattern.key([*batch, -1]))
+        self.where = Where(pattern.raw_coords, *pattern.line_keys())
         self.nnz, self.device = pattern.nnz, pattern.device
         self.records = not torch.compiler.is_compiling() and nothing_intercepts() and self.nnz > 0
         self.tracking = tracking() if self.records else Tracking(False, None)

@@ -223,7 +223,7 @@ def _root(total: Term, _: int) -> Term:
     return where(equal(total, 0), 0, apply("sqrt", where(equal(total, 0), 1, total)))
 
 
-_sum = rule("sum")(_reduction(lambda x: x, lambda total, _: total))
+rule("sum")(_reduction(lambda x: x, lambda total, _: total))
 rule("mean")(_reduction(lambda x: x, lambda total, count: total / count))
 _NORMS = {1: _reduction(lambda x: apply("abs", x), lambda total, _: total), 2: _reduction(lambda x: x * x, _root)}
 
@@ -268,11 +268,9 @@ def _matmul(edges: Edges, input: StandIn, other: Tensor) -> Tensor:
     return _linear(edges, input, other.T) if other.ndim == 2 else _linear(edges, input, other[None]).squeeze(-1)
 
 
+@rule("prelu")
 def _prelu(edges: Edges, input: StandIn, weight: Tensor) -> StandIn:
     if isinstance(weight, StandIn) or len(input.shape) < 2:
         raise Unfusable
     slopes = as_dtype(weight, input.dtype).reshape(-1, *[1] * (len(input.shape) - 2))
     return RULES[functional.leaky_relu](edges, input, slopes)
-
-
-rule("prelu")(_prelu)

@@ -25,7 +25,7 @@ _WATCHERS = ("register_hook", "retain_grad", "requires_grad")  # gradients must 
 _ALIASES = ("data", "numpy", "array", "dlpack")  # a write through these leaves no mark on the real tensor
 _COPY_IF_NEEDED = ("reshape", "reshape_as", "flatten")
 
-# For each torch function that can be recorded: `rule(edges, *args, **kwargs)`. `functions.py` fills these in.
+# For each torch function that can be recorded: `rule(edges, *args, **kwargs)`. `functions.py` and `shapes.py` add them.
 RULES: dict[Callable, Callable[..., Any]] = {}
 VIEWS: set[Callable] = set()  # those whose result shares memory with their first argument
 FACTS: set[Callable] = set()  # those that read no values

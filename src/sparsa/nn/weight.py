@@ -12,8 +12,9 @@ from torch.nn import Parameter, functional
 
 from sparsa.errors import warn_slow
 from sparsa.nn.parameter import SparseParameter
-from sparsa.torch_internals import pytree, trace_operators_as_methods, version_of, when_dynamo_loads
-from sparsa.torch_internals.surgery import without_subclasses
+from sparsa.torch_internals import pytree, version_of, when_dynamo_loads
+from sparsa.torch_internals.dynamo_operators import trace_operators_as_methods
+from sparsa.torch_internals.stand_ins import as_ordinary_tensors
 
 _FACTS = frozenset("ndim dim size numel nelement element_size is_cuda is_cpu is_meta is_floating_point".split())
 _SET_DATA = vars(Tensor.__base__)["data"].__set__  # it leaves no mark on the version
@@ -34,7 +35,7 @@ class _DenseCopy(Tensor):
     def __torch_function__(cls, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         if function == _SET_DATA and not isinstance(args[0], Parameter):  # `Module.to` sets that of a parameter
             _refuse_write()
-        with without_subclasses():
+        with as_ordinary_tensors():
             copies = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
             versions = [version_of(copy) for copy in copies]
             result = function(*args, **(kwargs or {}))

@@ -63,6 +63,12 @@ def is_zero(operand: object) -> bool:
     return isinstance(operand, numbers.Number) and operand == 0
 
 
+def check_ordered(dtype: torch.dtype) -> None:
+    """Refuse values that cannot be compared."""
+    if dtype.is_complex:
+        raise TypeError("complex numbers have no order: take abs() or real first")
+
+
 def check_storable(dtype: torch.dtype, A: SparseTensor | Tensor) -> None:
     """Refuse to drop the imaginary part of a value."""
     if dtype.is_complex and not A.dtype.is_complex:

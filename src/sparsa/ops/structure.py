@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from sparsa.kernels.plans import take
+from sparsa.kernels.compressed import Rows
+from sparsa.kernels.plans import plans_of, take
 from sparsa.kernels.records import INCREASING
 from sparsa.pattern import Pattern, trusted_pattern
 from sparsa.primitives.indices import IndexMap, index_map, ranked
@@ -36,3 +37,11 @@ def selected(pattern: Pattern, positions: Tensor, in_order: bool = True) -> tupl
     coords, is_sorted = take(pattern.columns(), positions), in_order and pattern.is_coalesced
     chosen = trusted_pattern(coords, pattern.grid, pattern.block, is_sorted or None)
     return chosen, index_map(positions, pattern.nnz, INCREASING if in_order else None)
+
+
+def lines(pattern: Pattern, dim: int) -> Rows:
+    """The entries grouped by their line along `dim`. Where most lines are empty, those are left out."""
+    others = [other for other in range(pattern.sparse_dim) if other != dim]
+    ids = by_position(pattern, others)
+    coords, key = ids if is_modest(ids.key[-1], pattern.nnz) else occupied(pattern, others)[1]
+    return plans_of(coords).groups(key)

@@ -41,7 +41,7 @@ class Call(NamedTuple):
         return int(self.layer.flow == "source_to_target")
 
     def obstacle(self) -> str | None:
-        """Why the call has to run as before, if it does."""
+        """Why the call has to run unfused, if it does."""
         indices = self.indices
         if not isinstance(indices, Tensor) or indices.layout != torch.strided:
             return "it was given a sparse matrix, or something else that is no edge_index"

@@ -7,7 +7,7 @@ from torch_geometric.data import Data
 
 from sparsa.arguments import as_indices
 from sparsa.create import from_coo
-from sparsa.entries import check_sparse
+from sparsa.entries import check_matrix, check_sparse
 from sparsa.pattern import smallest_shape
 from sparsa.tensor import SparseTensor
 
@@ -72,8 +72,7 @@ def to_pyg(A: SparseTensor) -> tuple[Tensor, Tensor]:
                 [0]]), tensor([5.]))
     """
     check_sparse(A)
-    if A.sparse_dim < 2:
-        raise ValueError(f"a graph needs two sparse dimensions, but this tensor has {A.sparse_dim}")
+    check_matrix(A, "a graph")
     A = A.with_blocksize(None)
     *batch, targets, sources = A.indices
     items = torch.zeros_like(targets)

@@ -132,7 +132,7 @@ def accelerate(model: M) -> M:
     """Make each `MessagePassing` layer of `model` compute its messages inside their aggregation, and never store them.
 
     The layers keep their source, arguments, results and state dict, and copies and pickles stay accelerated. A layer
-    that cannot be helped runs as before; `report` says which.
+    that cannot be helped runs as in PyG; `report` says which.
 
     Args:
         model: A layer, or any module that holds some. It is changed in place, and returned.

@@ -13,7 +13,8 @@ from torch_geometric.loader.utils import index_select
 from torch_geometric.sampler import NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 
-from sparsa.graph.sampling import as_fanouts, as_nodes
+from sparsa.graph.adjacency import as_nodes
+from sparsa.graph.sampling import as_fanouts
 from sparsa.kernels.memory import empty
 from sparsa.kernels.sampling import refuse_outside
 from sparsa.primitives import is_untracked

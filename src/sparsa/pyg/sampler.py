@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.sampler import NodeSamplerInput, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 
-from sparsa.graph.sampling import rows_of
+from sparsa.graph.adjacency import compressed_rows
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.randomness import draw_seed
 from sparsa.kernels.sampling import INDUCED, OPEN, Draw, Hops
@@ -20,7 +20,7 @@ from sparsa.torch_internals import structural
 @structural
 def incoming_edges(edge_index: Tensor, nodes: int) -> Rows:
     """The edges into each node, as three bare arrays: workers share those, where a pattern would be copied to each."""
-    rows = rows_of(Pattern(edge_index, (nodes, nodes)).permuted((1, 0)))
+    rows = compressed_rows(Pattern(edge_index, (nodes, nodes)).permuted((1, 0)))
     return Rows(rows.indptr, rows.order, rows.cols, rows.nnz, nodes)
 
 

@@ -74,11 +74,6 @@ def _registries(module: Module) -> list[dict]:
     ]
 
 
-def without_subclasses() -> contextlib.AbstractContextManager:
-    """A block in which subclasses of `Tensor` act as plain ones."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 def ragged_dim(nested: torch.Tensor) -> int:
     """The dimension in which the items of a jagged tensor differ."""
     return nested._ragged_idx  # type: ignore[attr-defined]

@@ -114,7 +114,7 @@ def attention(
         masks.append(wrap(pattern, checked_values(pattern, bias)))
     biases = [_bias(expand(mask, *shape, *mask.dense_shape), heads, accumulator(q.dtype)) for mask in masks]
     pattern, block = broadcast_pattern(pattern, shape) if is_broadcast else pattern, pattern.block or ()
-    rows, cols = (pattern.key([*range(len(shape) - 2), dim]) for dim in (-2, -1))
+    rows, cols = pattern.line_keys()
     keep = None
     if dropout_p:
         keep = torch.nn.functional.dropout(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsa.arguments import as_shape, broadcast
-from sparsa.entries import check_matrix, check_sparse, wrap
+from sparsa.entries import check_matrix, check_sparse, check_square, wrap
 from sparsa.kernels.memory import empty, index_dtype, require_room
 from sparsa.kernels.plans import plans_of, take
 from sparsa.ops.arithmetic.binary import add
@@ -87,9 +87,8 @@ def _beside_identity(pattern: Pattern, size: int, is_inner: bool) -> tuple[Patte
     *batch, rows, _ = pattern.grid
     grid = as_shape((*batch, rows * size, rows * size))
     if not pattern.nnz * size:
-        return trusted_pattern(pattern.raw_coords[:, :0], grid, increasing=True), index_map(
-            arange(0, pattern.raw_coords), pattern.nnz
-        )
+        nowhere = trusted_pattern(pattern.raw_coords[:, :0], grid, increasing=True)
+        return nowhere, index_map(arange(0, pattern.raw_coords), pattern.nnz)
     require_room(f"the rows of a Kronecker sum of shape {grid}", 24 * math.prod(grid[:-1]), pattern.device)
     groups, wide = pattern.plans.groups(pattern.key(range(len(grid) - 1))), index_dtype(max(grid))
     own, other = ((-1, 1, rows), (size, 1)) if is_inner else ((-1, rows, 1), (1, size))
@@ -126,9 +125,7 @@ def kronsum(A: SparseTensor, B: SparseTensor) -> SparseTensor:
     """
     check_sparse(A, B)
     for X in (A, B):
-        check_matrix(X, "kronsum")
-        if X.pattern.shape[-2] != X.pattern.shape[-1]:
-            raise ValueError(f"kronsum needs square matrices, not shape {tuple(X.shape)}")
+        check_square(X, "kronsum")
     broadcast(A.pattern.shape[:-2], B.pattern.shape[:-2])
     A, B = promoted(A, B)
     return add(_term(A, B, is_inner=True), _term(B, A, is_inner=False))

@@ -64,9 +64,8 @@ def _factors(patterns: list[Pattern], labels: list[Labels], spaces: list[list]) 
     )
     is_plain &= all(p.is_increasing and len({*d[0], *d[1]}) == p.sparse_dim for p, d in zip(patterns, dims))
     if is_plain:
-        return [_Factor(pattern.key(rows), pattern.key(cols)) for pattern, (rows, cols) in zip(patterns, dims)], [
-            None
-        ] * 3
+        own = [_Factor(pattern.key(rows), pattern.key(cols)) for pattern, (rows, cols) in zip(patterns, dims)]
+        return own, [None] * 3
     tables = []
     ids: dict[tuple[int, int], Tensor] = {}
     for space, names in enumerate(spaces):

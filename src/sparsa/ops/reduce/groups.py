@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsa.kernels.compressed import Rows
 from sparsa.kernels.memory import accumulator, as_dtype
 from sparsa.kernels.plans import plans_of
-from sparsa.ops.operands import may_need_gradient
+from sparsa.ops.operands import check_ordered, may_need_gradient
 from sparsa.primitives import bound, gather, segment_count, segment_extreme, segment_sum
 from sparsa.primitives.indices import IndexMap, arange, index_map, true_positions
 from sparsa.primitives.ties import tied
@@ -43,12 +43,6 @@ class Groups:
         """Refuse groups that can have no greatest element."""
         if self.size == 0 or self.each == 0:
             raise IndexError("there is no maximum or minimum over a dimension of size 0")
-
-
-def check_ordered(dtype: torch.dtype) -> None:
-    """Refuse values that cannot be compared."""
-    if dtype.is_complex:
-        raise TypeError("complex numbers have no order: take abs() or real first")
 
 
 def averaging(groups: Groups) -> Reducer:

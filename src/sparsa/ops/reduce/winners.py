@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.plans import plans_of, take
-from sparsa.ops.reduce.groups import Groups, Reducer, check_ordered
+from sparsa.ops.operands import check_ordered
+from sparsa.ops.reduce.groups import Groups, Reducer
 from sparsa.primitives import bound, spmm_extreme
 from sparsa.primitives.indices import IndexMap, expand_ranges, true_positions
 from sparsa.torch_internals import require_data, structural

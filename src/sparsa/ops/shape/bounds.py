@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_dim, as_shape
-from sparsa.entries import wrap
+from sparsa.arguments import as_shape
+from sparsa.entries import as_sparse_dim, wrap
 from sparsa.kernels.memory import empty
 from sparsa.kernels.plans import take
 from sparsa.ops.convert.storage import unblocked
@@ -134,9 +134,7 @@ def compact(A: SparseTensor, dim: int) -> tuple[SparseTensor, Tensor]:
         >>> B.indices.tolist(), kept.tolist()
         ([[1, 0], [0, 1]], [2, 5])
     """
-    dim = as_dim(dim, A.ndim)
-    if dim >= A.sparse_dim:
-        raise ValueError(f"compact needs one of the {A.sparse_dim} sparse dimensions, but dimension {dim} is dense")
+    dim = as_sparse_dim(A, dim, "compact")
     A = unblocked(A) if dim >= A.sparse_dim - 2 else A
     pattern, kept = A.pattern.derive(_compacted, dim)
     return wrap(pattern, A.values), kept.to(torch.int64, copy=True)

@@ -1,4 +1,4 @@
-"""`A[...]`, with torch's meaning. Entries are looked up in kept plans, so a selection costs what it returns."""
+"""`A[...]`, with torch's meaning. `slicing.py` takes the integers and slices, and `picking.py` the index tensors."""
 
 from __future__ import annotations
 

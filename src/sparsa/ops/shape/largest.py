@@ -8,30 +8,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sparsa.arguments import as_count, as_dim
-from sparsa.entries import wrap
-from sparsa.kernels.compressed import Rows
+from sparsa.arguments import as_count
+from sparsa.entries import as_sparse_dim, wrap
 from sparsa.kernels.memory import accumulator
-from sparsa.kernels.plans import plans_of
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.mapping import Axis, shifted_dim
+from sparsa.ops.operands import check_ordered
 from sparsa.ops.operation import operation
 from sparsa.ops.shape.choosing import select_entries
-from sparsa.ops.structure import by_position, is_modest, occupied
+from sparsa.ops.structure import lines
 from sparsa.pattern import Pattern
 from sparsa.primitives.graphs import is_among_least
 from sparsa.torch_internals import structural, untraced, unwrapped
 
 if TYPE_CHECKING:
     from sparsa.tensor import SparseTensor
-
-
-def lines(pattern: Pattern, dim: int) -> Rows:
-    """The entries grouped by their line along `dim`. Where most lines are empty, those are left out."""
-    others = [other for other in range(pattern.sparse_dim) if other != dim]
-    ids = by_position(pattern, others)
-    coords, key = ids if is_modest(ids.key[-1], pattern.nnz) else occupied(pattern, others)[1]
-    return plans_of(coords).groups(key)
 
 
 def _falling_keys(values: Tensor) -> Tensor:
@@ -71,11 +62,8 @@ def keep_largest(A: SparseTensor, k: int, dim: int) -> SparseTensor:
         >>> sparsa.from_dense(torch.tensor([[1.0, 3, 2], [-5, 0, -4]])).keep_largest(1, dim=1).to_dense().tolist()
         [[0.0, 3.0, 0.0], [0.0, 0.0, -4.0]]
     """
-    k, dim = as_count(k, "k"), as_dim(dim, A.ndim)
-    if dim >= A.sparse_dim:
-        raise ValueError(f"keep_largest needs a sparse dimension, but {dim} is dense: see with_dense_dim")
-    if A.dtype.is_complex:
-        raise TypeError("complex numbers have no order: take abs() or real first")
+    k, dim = as_count(k, "k"), as_sparse_dim(A, dim, "keep_largest")
+    check_ordered(A.dtype)
     A = unblocked(A)
     is_kept = _is_kept(A.pattern, A.values, k, dim)
     if len(is_kept) == 1:

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sparsa.arguments import as_count, as_dim
-from sparsa.entries import wrap
+from sparsa.arguments import as_count
+from sparsa.entries import as_sparse_dim, wrap
 from sparsa.kernels.plans import take
 from sparsa.kernels.randomness import draw_seed
 from sparsa.kernels.sampling import Draw
 from sparsa.ops.convert.storage import unblocked
 from sparsa.ops.mapping import Axis, shifted_dim
 from sparsa.ops.operation import operation
-from sparsa.ops.shape.largest import lines
-from sparsa.ops.structure import selected
+from sparsa.ops.structure import lines, selected
 from sparsa.pattern import Pattern
 from sparsa.primitives import gather
 from sparsa.primitives.indices import IndexMap, sorted_columns
@@ -65,9 +64,7 @@ def sample(
         >>> sparsa.from_dense(torch.ones(3, 3).tril()).sample(2, dim=1).sum(1)
         tensor([1., 2., 2.])
     """
-    k, dim = as_count(k, "k"), as_dim(dim, A.ndim)
-    if dim >= A.sparse_dim:
-        raise ValueError(f"sample needs a sparse dimension, but {dim} is dense: make it sparse with with_dense_dim")
+    k, dim = as_count(k, "k"), as_sparse_dim(A, dim, "sample")
     A = unblocked(A)
     pattern, positions = _choose(
         A.pattern, k, dim, Draw(draw_seed(generator), bool(replace), A.values if weighted else None)
