@@ -94,7 +94,8 @@ def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Call
             if kwargs and ("axis" in kwargs or "keepdims" in kwargs or "other" in kwargs):
                 kwargs = _renamed(kwargs, renamed)
             result = lifters[0](call, function, vmap, args, kwargs) if lifters else function(*args, **kwargs)
-            if type(result) is Entries._tensor_class:
+            kind = type(result)
+            if kind is Entries._tensor_class:
                 for argument in given:
                     if argument is result:
                         return wrap(argument._pattern, argument._values)

@@ -85,7 +85,7 @@ def _contest(groups: Groups, places: IndexMap, is_max: bool) -> Callable[[Tensor
         best, found = find(values.detach())
         entries, loses = found.clamp(min=0), found < 0
         place = place_of.index_select(0, entries)
-        if gaps is None:
+        if gaps is None or has_gap is None:
             return entries, loses, place.long().masked_fill(loses, -1)
         is_worse = best < 0 if is_max else best > 0
         loses = loses | (has_gap & is_worse) | ((best == 0) & (gaps < place))
