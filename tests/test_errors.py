@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # defines the operators
 from support import check, matrix
 
 import sparsa
@@ -115,3 +116,10 @@ def test_resized_values_are_refused():
     ):
         with pytest.raises(ValueError, match="resized"):
             use()
+
+
+def test_a_slip_is_told_the_right_call(tmp_path):
+    with pytest.raises(TypeError, match=r"use sparsa\.linalg\.solve"):
+        torch.linalg.solve(sparsa.eye(2), torch.ones(2))
+    with pytest.raises(TypeError, match="the file comes first"):
+        sparsa.write(sparsa.eye(2), tmp_path / "A.npz")

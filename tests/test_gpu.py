@@ -14,6 +14,7 @@ from unittest.mock import Mock, call
 
 import pytest
 import torch
+import torch._dynamo  # defines the operators
 
 import sparsa
 from gpu_check.__main__ import JOBS, main, report

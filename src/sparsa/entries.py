@@ -160,6 +160,7 @@ def check_sparse(*operands: Any) -> None:
     for operand in operands:
         if not isinstance(operand, Entries):
             mend = "see from_dense, from_torch and from_scipy"
+            mend += ". A sum with a dense tensor, such as torch.eye, is dense" * isinstance(operand, Tensor)
             mend = "give it values with SparseTensor(pattern, values)" if isinstance(operand, Pattern) else mend
             raise TypeError(f"expected a SparseTensor, not {type(operand).__name__}: {mend}")
         check_device(operands[0].device, operand.device)

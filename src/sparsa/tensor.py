@@ -19,7 +19,7 @@ from sparsa.ops.convert import export, storage
 from sparsa.ops.convert import values as converting
 from sparsa.ops.multiply import linear, products  # noqa: F401 - importing `linear` makes torch's function call it
 from sparsa.ops.operation import NUMPY_OPERANDS, TORCH_FUNCTIONS
-from sparsa.ops.other_names import refuse_if_known
+from sparsa.ops.other_names import instead_of_torchs, refuse_if_known
 from sparsa.ops.reduce import reductions, repeats, summaries
 from sparsa.ops.reduce.softmax import log_softmax, softmax
 from sparsa.ops.shape import (
@@ -339,8 +339,8 @@ class SparseTensor(Entries):
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         require_dynamo_hooks()
         if function not in TORCH_FUNCTIONS:
-            name = getattr(function, "__name__", function)
-            raise TypeError(f"torch's {name} does not take a SparseTensor: pass A.to_dense() or A.to_torch()")
+            name = getattr(function, "__name__", str(function))
+            raise TypeError(f"torch's {name} does not take a SparseTensor: {instead_of_torchs(name)}")
         return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
 
     float, double = _converter(torch.float32), _converter(torch.float64)

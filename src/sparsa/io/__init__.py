@@ -25,7 +25,8 @@ def _format_of(file: File, format: str | None) -> tuple[str, bool]:
     if format is not None:
         raise ValueError(f"unknown format {format!r}: expected {known}")
     raise ValueError(
-        f"cannot tell the format of {name or 'a file with no name'}: a name must end in {known}, or pass format="
+        f"cannot tell the format of {name or 'a file with no name'}: a name must end in {known}, or pass format=. "
+        "For torch's own files, use torch.save and torch.load"
     )
 
 
@@ -71,6 +72,8 @@ def write(path: File, A: SparseTensor, *, format: str | None = None) -> None:
         >>> file.getvalue().splitlines()[2:]
         ['2 2 2', '1 1 1.0', '2 2 1.0']
     """
+    if isinstance(path, SparseTensor):
+        raise TypeError("the file comes first, as in sparsa.write(path, A)")
     check_sparse(A)
     suffix, is_gzipped = _format_of(path, format)
     A = A.detach().cpu()

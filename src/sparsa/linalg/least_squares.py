@@ -8,8 +8,8 @@ from torch import Tensor
 from sparsa.kernels.memory import packed
 from sparsa.linalg.implicit import each_gradient, one_by_one
 from sparsa.linalg.pseudoinverse import pseudoinverse_times
-from sparsa.linalg.rectangles import check_matrices, scaled, times
-from sparsa.linalg.shapes import Columns, dense_operand, map_solve
+from sparsa.linalg.rectangles import scaled, times
+from sparsa.linalg.shapes import Columns, check_matrices, dense_operand, map_solve
 from sparsa.linalg.systems import Systems
 from sparsa.ops.operation import operation
 from sparsa.pattern import Pattern

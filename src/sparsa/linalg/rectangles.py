@@ -3,22 +3,12 @@
 import torch
 from torch import Tensor
 
-from sparsa.entries import check_matrix, check_sparse, wrap
+from sparsa.entries import wrap
 from sparsa.linalg.shapes import as_systems, working_dtype
 from sparsa.linalg.systems import Systems
-from sparsa.ops.multiply.products import refuse_hybrid
 from sparsa.tensor import SparseTensor
-from sparsa.torch_internals import require_data
 
 _HAS_FLOAT64 = ("cpu", "cuda")
-
-
-def check_matrices(A: SparseTensor, name: str) -> None:
-    """Refuse anything but a batch of sparse matrices."""
-    check_sparse(A)
-    check_matrix(A, name)
-    require_data(A.values)
-    refuse_hybrid(name, "A.with_values(A.values.movedim(-1, 0), batch_dim=1), which makes the channels a batch", A)
 
 
 def scaled(A: SparseTensor, dtype: torch.dtype, name: str) -> tuple[Systems, Tensor]:

@@ -18,16 +18,22 @@ from sparsa.tensor import SparseTensor
 from sparsa.torch_internals import require_data
 
 
-def check_square(A: SparseTensor, name: str) -> None:
-    """Refuse anything but a batch of square sparse matrices."""
+def check_matrices(A: SparseTensor, name: str) -> None:
+    """Refuse anything but a batch of sparse matrices."""
     check_sparse(A)
-    entries.check_square(A, name, "for least squares, use lstsq")
+    entries.check_matrix(A, name)
     require_data(A.values)
     if A.dense_dim:
         raise ValueError(
             f"{name} is ambiguous for a hybrid tensor of shape {tuple(A.shape)}: to take the channels as a batch, "
             f"use A.with_values(A.values.movedim(-1, 0), batch_dim=1)"
         )
+
+
+def check_square(A: SparseTensor, name: str) -> None:
+    """Likewise, for square ones."""
+    check_matrices(A, name)
+    entries.check_square(A, name, "for least squares, use lstsq")
 
 
 def working_dtype(dtype: torch.dtype, name: str) -> torch.dtype:
@@ -54,9 +60,10 @@ class Columns:
         self.is_vector = _is_vector(a_shape, b.shape)
         shape, size = (*b.shape, 1) if self.is_vector else tuple(b.shape), a_shape[-1]
         if len(shape) < 2 or shape[-2] != size:
+            vectors = " or ".join(map(str, dict.fromkeys([(size,), tuple(a_shape[:-1])])))
             raise ValueError(
-                f"for A of shape {tuple(a_shape)}, b must have shape (..., {size}, K), ({size},) "
-                f"or {tuple(a_shape[:-1])}, not {tuple(b.shape)}"
+                f"for A of shape {tuple(a_shape)}, b must have shape (..., {size}, K) or {vectors}, "
+                f"not {tuple(b.shape)}"
             )
         batch = broadcast(a_shape[:-2], shape[:-2])
         own = (1,) * (len(batch) + 2 - len(a_shape)) + tuple(a_shape[:-2])

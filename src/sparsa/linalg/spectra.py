@@ -10,8 +10,8 @@ from sparsa.entries import check_sparse
 from sparsa.linalg.eigen.gradient import Lowest
 from sparsa.linalg.eigen.pencils import Gram, Hermitian, Pencil, tie_width
 from sparsa.linalg.krylov.operators import diagonal_of
-from sparsa.linalg.rectangles import check_matrices, scaled, times
-from sparsa.linalg.shapes import check_square
+from sparsa.linalg.rectangles import scaled, times
+from sparsa.linalg.shapes import check_matrices, check_square
 from sparsa.linalg.systems import Systems
 from sparsa.ops.mapping import Axis, broadcasting, on_matrix
 from sparsa.ops.operation import operation

@@ -54,10 +54,12 @@ _OF_THE_PACKAGE = {
     "where": "A.where(condition, other) or torch.where",
     "find": "A = A.coalesce().drop_zeros(), and then A.indices and A.values",
     "issparse isspmatrix": "isinstance(A, sparsa.SparseTensor)",
-    "save_npz mmwrite": "sparsa.write(path, A)",
-    "load_npz mmread": "sparsa.read(path)",
-    "csgraph": "sparsa.graph",
+    "save save_npz mmwrite": "sparsa.write(path, A)",
+    "load load_npz mmread": "sparsa.read(path)",
+    "csgraph knn knn_graph radius radius_graph laplacian normalize": "sparsa.graph, as in sparsa.graph.knn(x, k)",
+    "solve spsolve eigsh svds": "sparsa.linalg, as in sparsa.linalg.solve(A, b)",
 }
+_IN_LINALG = ["logdet", "trace", *(f"linalg_{name}" for name in "solve solve_triangular lstsq eigh svd norm".split())]
 _HINTS = {
     owner: {name: hint for names, hint in hints.items() for name in names.split()}
     for owner, hints in {"SparseTensor": _OF_TENSORS, "sparsa": _OF_THE_PACKAGE}.items()
@@ -68,3 +70,9 @@ def refuse_if_known(owner: str, name: str) -> None:
     """Raise the error that gives our word for `name`, if we have one."""
     if name in _HINTS[owner]:
         raise AttributeError(f"{owner} has no attribute {name!r}: use {_HINTS[owner][name]}")
+
+
+def instead_of_torchs(name: str) -> str:
+    """What to do in the place of one of torch's functions that takes no sparse tensor."""
+    ours = name.removeprefix("linalg_")
+    return f"use sparsa.linalg.{ours}" if name in _IN_LINALG else "pass A.to_dense() or A.to_torch()"

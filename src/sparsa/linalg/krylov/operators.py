@@ -12,14 +12,9 @@ from sparsa.primitives.recurrences import Map, product_map
 from sparsa.torch_internals import structural
 
 
-def _keys(pattern: Pattern) -> tuple[Key, Key]:
-    *batch, row, col = range(pattern.sparse_dim)
-    return pattern.key([*batch, row]), pattern.key([*batch, col])
-
-
 def product_of(systems: Systems, adjoint: bool = False, is_repeated: bool = True) -> Map:
     """`A @ x` or `A.mH @ x`, for plain tensors. The matrices need not be square. See `product_map`."""
-    pattern, keys = systems.pattern, _keys(systems.pattern)
+    pattern, keys = systems.pattern, systems.pattern.line_keys()
     values = packed(systems.values.conj() if adjoint else systems.values)
     return product_map(pattern.plans.rows(*(keys[::-1] if adjoint else keys)), values, systems.items, is_repeated)
 
@@ -39,7 +34,7 @@ def _diagonal_places(plans: Plans, rows: Key, cols: Key) -> tuple[Tensor, Tensor
 @structural
 def diagonal_places(pattern: Pattern) -> tuple[Tensor, Tensor]:
     """The entries on the diagonal of square matrices, and their rows, counted through the batch."""
-    return pattern.plans.kept(_diagonal_places, *_keys(pattern))
+    return pattern.plans.kept(_diagonal_places, *pattern.line_keys())
 
 
 def diagonal_of(systems: Systems) -> Tensor:
