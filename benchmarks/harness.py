@@ -17,7 +17,11 @@ from benchmarks.checking import digest, relative_error
 from benchmarks.elsewhere import Elsewhere
 
 OWN_THREADS = "SciPy", "pydata", "JAX"  # peers whose thread count is fixed
-OWN_POOL = "GraphBLAS", "JAX"  # peers whose threads are not torch's, and so compete with them while they spin
+OWN_POOL = (
+    "CHOLMOD",
+    "GraphBLAS",
+    "JAX",
+)  # peers whose threads are not torch's, and so compete with them while they spin
 BRIEF = 5e-3  # calls shorter than this many seconds are timed in bursts
 
 
