@@ -224,7 +224,8 @@ def race(contest: Contest, device: str, budget: float, again: bool = False) -> O
         rival.gauge()
     rivals = peers + ours
     least = 3 if sum(rival.estimate for rival in rivals) < 0.5 else 2
-    pause = 0.01 * any(rival.name.startswith(OWN_POOL) for rival in peers)
+    uses_blas = any("BLAS thread" in name for name in contest.peers)
+    pause = 0.01 * (uses_blas or any(rival.name.startswith(OWN_POOL) for rival in peers))
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + (budget + 2 * pause) * len(rivals)
     gc.disable()

@@ -219,9 +219,12 @@ def small_systems(device: str) -> Iterator[Contest]:
         (rows, cols), scales = A.indices, torch.rand(256, size, dtype=torch.float64) + 0.5
         values, b = A.values * (scales[:, rows] * scales[:, cols]), torch.randn_like(scales)
 
-        def dense(values: Tensor) -> Tensor:
+        def dense() -> tuple[Tensor, Tensor]:
+            """With its gradient by hand, from one factor. Torch's batched LU can hang on several threads."""
             D = values.new_zeros(256, size * size).index_copy_(1, rows * size + cols, values)
-            return torch.linalg.solve(D.view(256, size, size), b)
+            lower = torch.linalg.cholesky(D.view(256, size, size))
+            x = torch.cholesky_solve(b[..., None], lower)
+            return x[..., 0], -torch.cholesky_solve(x, lower)[:, rows, 0] * x[:, cols, 0]
 
         peers = {
             f"CHOLMOD, {kind}": _cholmod_batch(matrix, values, b, n)
@@ -229,7 +232,7 @@ def small_systems(device: str) -> Iterator[Contest]:
         }
         peers["JAX, klujax"] = _klujax(matrix, values, b)
         peers["torch-sla"] = _with_gradient(_torch_sla(A, b, backend="scipy", method="lu"), values)
-        peers |= {"dense": _with_gradient(dense, values)} if size <= 400 else {}
+        peers |= {"dense": dense} if size <= 400 else {}
         ours = _with_gradient(lambda values: sparsa.linalg.solve(A.with_values(values, batch_dim=1), b), values)
         yield Contest(f"poisson_{side}^{dims}", ours, peers, tolerance=1e-8)
 

@@ -51,6 +51,11 @@ def _summary(job: Job, runs: dict[str, dict]) -> dict | None:
     return {"title": job.title, "measure": job.measure, "peer": best, "ratio": ratio, "runs": runs}
 
 
+def _save(path: Path, summaries: dict[str, dict]) -> None:
+    known = (json.loads(path.read_text()) if path.exists() else {}) | summaries
+    path.write_text(json.dumps({name: known[name] for name in NAMES if name in known}, indent=1) + "\n")
+
+
 def main() -> str | None:
     """Gives the complaint to exit with, if any."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
@@ -65,11 +70,10 @@ def main() -> str | None:
         if summary := _summary(job, runs):
             summaries[name] = summary
             print(f"= {summary['ratio']}× {summary['peer']}\n")
+            if options.save:
+                _save(options.save, summaries)
     if summaries:
         print(f"Geometric mean: {statistics.geometric_mean(job['ratio'] for job in summaries.values()):.2f}×")
-    if options.save:
-        known = (json.loads(options.save.read_text()) if options.save.exists() else {}) | summaries
-        options.save.write_text(json.dumps({name: known[name] for name in NAMES if name in known}, indent=1) + "\n")
     lacking = [name for name in options.jobs if name not in summaries]
     return f"These jobs failed, or their results differ: {', '.join(lacking)}" if lacking else None
 
