@@ -62,7 +62,7 @@ def _step(edges: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> torch.
 
 
 def new_graph(device: torch.device) -> None:
-    """The README's step, on a graph that it has not seen, waits at most twice."""
+    """A GCN's step, on a graph that it has not seen, waits at most twice."""
     inputs = torch.randint(20, (2, 100)), torch.rand(100, requires_grad=True), torch.randn(20, 16)
     moved = [x.to(device) for x in inputs]
     with waits(device) as found:

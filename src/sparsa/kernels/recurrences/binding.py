@@ -1,15 +1,13 @@
 """Steps and the sparse product, bound to their operands on any device."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Protocol, cast
 
 from torch import Tensor
 
-from sparsa.kernels.backends import backend_name, product_kernels
+from sparsa.kernels.backends import backend_name, load, product_kernels
 from sparsa.kernels.compressed import Rows
-from sparsa.kernels.forks import no_fork
 from sparsa.kernels.memory import empty, packed
 from sparsa.kernels.records import Launch, Sizes, Types
 from sparsa.kernels.recurrences.state import Map, State, Step, Variables
@@ -49,10 +47,8 @@ class _Tuned(Protocol):
     def strip_product(self, rows: Rows, values: Tensor, /) -> Launch | None: ...
 
 
-@functools.cache
 def _cpu() -> _Tuned:
-    with no_fork:
-        return importlib.import_module("sparsa.kernels.cpu.recurrences")
+    return load("cpu.recurrences")
 
 
 def repeating(step: Step, variables: Variables, total: Total | None = None) -> Callable[[int], None]:

@@ -20,7 +20,7 @@ from sparsa.kernels.cpu.pointers import I64
 from sparsa.kernels.cpu.recurrences.loops import Header, Layout, module_of
 from sparsa.kernels.cpu.recurrences.strips import strip_product
 from sparsa.kernels.cpu.runtime import Kernel, words
-from sparsa.kernels.cpu.tiles import lanes_of
+from sparsa.kernels.cpu.tiles import covering, lanes_of
 from sparsa.kernels.recurrences.recording import Call, Stage, Variable, recorded
 from sparsa.kernels.recurrences.state import Map, Step, Variables
 
@@ -105,7 +105,7 @@ def bind(step: Step, variables: Variables) -> Callable[[int], None]:
     for name, x in tensors.items():  # kernels check no bounds
         assert x.is_contiguous() and x.dtype.to_real() == dtype and len(x) == shapes[0][0], name
         assert x.shape[2] == (1 if name in diagonals else columns) and not (x.is_conj() or x.is_neg()), name
-    lanes = lanes_of(dtype) if columns == 1 else min(lanes_of(dtype), 1 << (columns - 1).bit_length())
+    lanes = lanes_of(dtype) if columns == 1 else min(lanes_of(dtype), covering(columns))
     launches: list[Callable[[], object]] = []
     program = _compiled(step, described, Layout(dtype == torch.float64, lanes, columns == 1))
     memory: list[object] = [program, tensors]

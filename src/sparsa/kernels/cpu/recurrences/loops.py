@@ -13,6 +13,7 @@ from numba.core import cgutils
 
 from sparsa.kernels.cpu.pointers import DOUBLE, FLOAT, I32, I64, call
 from sparsa.kernels.cpu.recurrences.numbers import Number, Numbers
+from sparsa.kernels.cpu.simd import masked_load, shuffle, suffix
 from sparsa.kernels.recurrences.recording import Stage, Value, Variable
 
 
@@ -67,24 +68,24 @@ class _Function:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
     def pick(self, first: ir.Value, lanes: Sequence[int], second: ir.Value | None = None) -> ir.Value:
-        return self.builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(lanes))(list(lanes)))
+        return shuffle(self.builder, first, second or first, list(lanes))
 
     def _mask(self, count: ir.Value | None, lanes: int, parts: int) -> ir.Value:
         limit = self.builder.trunc(I64(lanes) if count is None else count, I32)
         limits = self.pick(self.builder.bitcast(limit, ir.VectorType(I32, 1)), [0] * lanes * parts)
         return self.builder.icmp_signed("<", limits.type([n // parts for n in range(lanes * parts)]), limits)
 
-    def _pointer(self, address: ir.Value, position: ir.Value, kind: ir.VectorType) -> tuple[ir.Value, str]:
+    def _pointer(self, address: ir.Value, position: ir.Value, kind: ir.VectorType) -> ir.Value:
         first = self.builder.gep(self.builder.inttoptr(address, kind.element.as_pointer()), [position])
-        return self.builder.bitcast(first, kind.as_pointer()), f"v{kind.count}{kind.element.intrinsic_name}.p0"
+        return self.builder.bitcast(first, kind.as_pointer())
 
     def load(self, name: str, position: ir.Value, count: ir.Value | None = None, is_one: bool = False) -> Number:
         """The first `count` lanes from `position` on and then zeros; or, if `is_one`, that number in each lane."""
         lanes, parts = self.register.count, 1 + self.variables[name].is_complex
         kind = ir.VectorType(self.register.element, parts * (1 if is_one else lanes))
-        pointer, suffix = self._pointer(self.addresses[name], self.builder.mul(position, I64(parts)), kind)
+        pointer = self._pointer(self.addresses[name], self.builder.mul(position, I64(parts)), kind)
         mask = self._mask(None if is_one else count, kind.count // parts, parts)
-        loaded = call(self.builder, f"llvm.masked.load.{suffix}", kind, pointer, I32(1), mask, kind(None))
+        loaded = masked_load(self.builder, pointer, mask)
         return tuple(
             self.pick(loaded, [(n * parts + part) % kind.count for n in range(lanes)]) for part in range(parts)
         )
@@ -92,9 +93,9 @@ class _Function:
     def store(self, address: ir.Value, position: ir.Value, number: Number, count: ir.Value | None) -> None:
         lanes, parts = number[0].type.count, len(number)
         stored = self.pick(number[0], [n // parts + n % parts * lanes for n in range(lanes * parts)], number[-1])
-        pointer, suffix = self._pointer(address, self.builder.mul(position, I64(parts)), stored.type)
+        pointer = self._pointer(address, self.builder.mul(position, I64(parts)), stored.type)
         mask = self._mask(count, lanes, parts)
-        call(self.builder, f"llvm.masked.store.{suffix}", ir.VoidType(), stored, pointer, I32(1), mask)
+        call(self.builder, f"llvm.masked.store.{suffix(stored.type)}.p0", ir.VoidType(), stored, pointer, I32(1), mask)
 
     def write(self, numbers: Numbers, writes: list[tuple[Value, Value]], at: ir.Value, count: ir.Value | None) -> None:
         """Evaluate all of `writes` before any is stored, as a later one may read what an earlier one replaces."""
