@@ -3,6 +3,7 @@
 An interface's time is given over that of the plain call, and growth over that of the operands and the result.
 """
 
+import contextlib
 import math
 import re
 import statistics
@@ -76,9 +77,11 @@ def _interfaces(row: Row, operands: list[Any]) -> dict[str, float]:
     figures = {
         "µs": plain * 1e6,
         "compile": _seconds(lambda: compiled(*operands)) / plain,
-        "torch.vmap": _seconds(lambda: torch.vmap(of_values)(*values)) / (ITEMS * plain),
-        "sparsa.vmap": _seconds(lambda: sparsa.vmap(row.run)(*batches)) / (ITEMS * plain),
     }
+    mapped = {"torch.vmap": (torch.vmap(of_values), values), "sparsa.vmap": (sparsa.vmap(row.run), batches)}
+    for name, (call, given) in mapped.items():
+        with contextlib.suppress(ValueError):  # a few operations refuse to be mapped
+            figures[name] = _seconds(call, lambda: given) / (ITEMS * plain)
     if (out := of_values(*leaves)).requires_grad:
         grad = torch.randn_like(out)
         both_ways = _seconds(lambda: torch.autograd.grad(of_values(*leaves), leaves, grad, allow_unused=True))
