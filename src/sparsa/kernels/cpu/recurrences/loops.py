@@ -182,7 +182,7 @@ class _Scalars(_Function):
         builder, wide = self.builder, ir.VectorType(DOUBLE, 1)
         total = cgutils.alloca_once_value(builder, wide(None))
         with self.loop(I64(0), self.header.chunks) as chunk:
-            pointer, _ = self._pointer(self.header.partials, self.partial(stage, item, chunk, slot, column), wide)
+            pointer = self._pointer(self.header.partials, self.partial(stage, item, chunk, slot, column), wide)
             builder.store(builder.fadd(builder.load(total), builder.load(pointer)), total)
         return builder.fptrunc(builder.load(total), self.register)
 
