@@ -1,4 +1,4 @@
-"""All of DistilBERT, with 90% of its linear weights pruned by size. The model comes from huggingface.co."""
+"""All of DistilBERT, with 90% of its linear weights pruned by size. The model comes from Hugging Face."""
 
 import copy
 import functools

@@ -51,7 +51,7 @@ def milliseconds(model: nn.Module, tokens: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="a name on huggingface.co, or a folder")
+    parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     parser.add_argument("--sparsity", type=float, default=0.9)
     parser.add_argument("--batch", type=int, default=16, help="sequences of 128 tokens to time")
     options = parser.parse_args()

@@ -2,7 +2,10 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
+
+import torch
 
 from sparsa.kernels.messages.expression import Operand, Term, Unfusable, apply, equal, where
 from sparsa.messages.rewrites import added
@@ -38,12 +41,15 @@ def _divide(input: Term, other: Term, *, rounding_mode: str | None = None) -> Te
     return input / other
 
 
+_is_clamped = operator.le if torch.__version__ >= "2.14" else operator.lt  # 2.14 gives a bound itself no gradient
+
+
 def _clamp(input: Term, min: Term | None = None, max: Term | None = None) -> Term:
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds or any([bound.op != "number" or math.isnan(bound.detail) for bound in bounds]):
         raise Unfusable
-    input = input if min is None else where(input < min, min, input)
-    return input if max is None else where(input > max, max, input)
+    input = input if min is None else where(_is_clamped(input, min), min, input)
+    return input if max is None else where(_is_clamped(max, input), max, input)
 
 
 def _hardtanh(input: Term, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Term:

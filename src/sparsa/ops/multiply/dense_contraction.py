@@ -151,7 +151,8 @@ def _kept_by_layer(a_labels: Labels, x_labels: Labels, out_labels: Labels) -> in
     """The dimension of a matrix that takes the place of the last of `x`, if that is all that the labels say."""
     if len(x_labels) < 2 or x_labels[:-1] != out_labels[:-1] or x_labels[-1] == out_labels[-1]:
         return None
-    return {(out_labels[-1], x_labels[-1]): 0, (x_labels[-1], out_labels[-1]): 1}.get(tuple(a_labels))
+    kept: dict[Labels, int] = {(out_labels[-1], x_labels[-1]): 0, (x_labels[-1], out_labels[-1]): 1}
+    return kept.get(tuple(a_labels))
 
 
 def prepare_product(
