@@ -97,7 +97,7 @@ def operation(vmap: Rule | None = None, serves: Iterable[Callable] = ()) -> Call
             kind = type(result)
             if kind is Entries._tensor_class:
                 for argument in given:
-                    if argument is result:
+                    if isinstance(argument, Entries) and argument is result:
                         return wrap(argument._pattern, argument._values)
             return result
 

@@ -37,7 +37,7 @@ def _prepare(weight: SparseTensor, x: Tensor, *biases: Tensor) -> Callable[..., 
         check_dense(bias, "bias", weight.device)
         if bias.shape != weight.shape[:1] or product_dtype(weight, x, bias) != product_dtype(weight, x):
             return _in_two_steps
-    return _promoting if needs_cast(weight, x, *biases) else prepare_layer(weight, x, 0, has_bias=bool(biases))
+    return _promoting if needs_cast(weight, x, *biases) else prepare_layer(weight, x, 0, has_bias=len(biases) > 0)
 
 
 def _prepare_without_bias(weight: SparseTensor, x: Tensor) -> Callable[..., Tensor]:
