@@ -14,7 +14,6 @@ from unittest.mock import Mock, call
 
 import pytest
 import torch
-import torch._dynamo  # defines the operators
 
 import sparsa
 from gpu_check.__main__ import JOBS, main, report
@@ -159,6 +158,7 @@ def test_with_no_c_compiler_it_says_so_and_falls_back(monkeypatch, tmp_path):
 
 
 def test_operators_stay_out_of_compiled_cuda_graphs():
+    importlib.import_module("torch._dynamo")  # defines the operators
     assert all(
         torch.Tag.cudagraph_unsafe in getattr(torch.ops.sparsa, name).default.tags for name in ("spmm", "gather")
     )
